@@ -1,0 +1,1 @@
+"""The `retifuse` command: thin calls of the Python functions."""

@@ -1,0 +1,1 @@
+"""Label tables and layouts, splits, the audit."""

@@ -1,0 +1,136 @@
+"""A data set from one label table, or from the tables of a public layout."""
+
+import os
+import re
+from dataclasses import replace
+from fnmatch import fnmatch
+from pathlib import Path
+
+from retifuse.datasets.classes import name_key
+from retifuse.datasets.dataset import Dataset, Problem, Sample, list_some, parse_split
+from retifuse.datasets.layouts import TABLE_LAYOUTS, Table, TableLayout, patient_and_eye
+from retifuse.datasets.locator import Locator
+from retifuse.datasets.tables import (
+    Columns,
+    NoHeaderError,
+    Row,
+    read_name_grade_lines,
+    read_table,
+)
+from retifuse.images.scan import parse_eye
+
+_NO_VALUE = re.compile(r"|n/?a|nan|null|-?inf(inity)?|[-?]+|#(n/a|.*[!?])", re.IGNORECASE)
+_NO_PATIENT = ("unknown", "none", "anonymous", "anonymized", "anonymised")
+
+
+def from_table(path: Path, columns: Columns) -> Dataset:
+    for layout in TABLE_LAYOUTS:
+        for table in layout.tables:
+            if fnmatch(path.name, table.pattern) and (rows := _layout_rows(path, layout, columns)):
+                return _from_layout(layout, path, [(path, table, rows)])
+    dataset = Dataset(source=path, layout="label table", samples=[])
+    locator = Locator([path.parent], search_below=path.parent)
+    _add_rows(dataset, path, read_table(path, columns), locator, root=path.parent)
+    return dataset
+
+
+def from_public_tables(root: Path, folder: Path, columns: Columns) -> Dataset | None:
+    """The public data set whose tables lie in `folder`, if any does."""
+    for layout in TABLE_LAYOUTS:
+        found = [
+            (path, table, rows)
+            for table in layout.tables
+            for path in sorted(folder.glob(table.pattern))
+            if path.is_file() and not path.name.startswith(".")
+            if (rows := _layout_rows(path, layout, columns))
+        ]
+        if found:
+            return _from_layout(layout, root, found)
+    return None
+
+
+def _layout_rows(path: Path, layout: TableLayout, columns: Columns) -> list[Row]:
+    """The table's rows, or none if it only shares its name with the layout's."""
+    if layout.header is None:
+        rows = read_name_grade_lines(path)
+        return rows if rows and rows[0].label.isdigit() else []
+    image, label = layout.header
+    try:
+        return read_table(path, replace(columns, image=image, label=columns.label or label))
+    except NoHeaderError:
+        return []
+
+
+def _from_layout(
+    layout: TableLayout, source: Path, found: list[tuple[Path, Table, list[Row]]]
+) -> Dataset:
+    dataset = Dataset(source=source, layout=layout.name, samples=[], graded=True)
+    # A training table on its own is simply all the labelled images there are.
+    has_splits = any(table.split != "train" for _, table, _ in found)
+    for path, table, rows in found:
+        folders = [Path(os.path.normpath(path.parent / name)) for name in table.image_folders]
+        folders = [folder for folder in folders if folder.is_dir()]
+        locator = Locator([*folders, path.parent], search_below=(folders or [path.parent])[0])
+        rows = [
+            replace(
+                row,
+                label=layout.renames.get(row.label, row.label),
+                split=row.split or (table.split if has_splits else ""),
+            )
+            for row in rows
+        ]
+        _add_rows(dataset, path, rows, locator, root=source if source.is_dir() else source.parent)
+    return dataset
+
+
+def _add_rows(dataset: Dataset, table: Path, rows: list[Row], locator: Locator, root: Path) -> None:
+    has_splits = any(row.split for row in rows)
+    for row in rows:
+        place = f"{table.name} row {row.number}"
+        problems = _row_problems(row, place, has_splits)
+        split = parse_split(row.split)
+        matches = locator.find(row.image, split) if row.image else []
+        if row.image and len(matches) != 1:
+            dataset.problems.append(_file_problem(row, place, matches))
+        dataset.problems.extend(problems)
+        if problems:
+            continue
+        path = matches[0] if len(matches) == 1 else root / row.image
+        patient, eye = patient_and_eye(path.name)
+        is_id = not _NO_VALUE.fullmatch(row.patient) and name_key(row.patient) not in _NO_PATIENT
+        sample = Sample(
+            path=path,
+            name=(path.relative_to(root) if path.is_relative_to(root) else path).as_posix(),
+            label=row.label,
+            patient=re.sub(r"^(\d+)\.0+$", r"\1", row.patient) if is_id else patient,
+            eye=parse_eye(row.eye) or eye,
+            split=split,
+            row=place,
+        )
+        (dataset.samples if len(matches) == 1 else dataset.missing).append(sample)
+
+
+def _row_problems(row: Row, place: str, has_splits: bool) -> list[Problem]:
+    problems = []
+    if row.overflows:
+        message = "more cells than the header has; put quotes around a value with a separator"
+        problems.append(Problem("bad_row", f"{place}: {message}"))
+    if not row.image:
+        problems.append(Problem("bad_row", f"{place}: no image is named; name one, or delete it"))
+    if _NO_VALUE.fullmatch(row.label):
+        message = f"the label is {row.label or 'empty'!r}; fill it in, or delete the row"
+        problems.append(Problem("unknown_label", f"{place}: {message}", row.image))
+    if has_splits and not parse_split(row.split):
+        message = f"the split is {row.split or 'empty'!r}; write train, val or test"
+        problems.append(Problem("bad_row", f"{place}: {message}", row.image))
+    return problems
+
+
+def _file_problem(row: Row, place: str, matches: list[Path]) -> Problem:
+    if matches:
+        choices = list_some([str(match) for match in matches], 3)
+        return Problem("bad_row", f"{place}: {row.image!r} could be {choices}; give its path")
+    is_number = re.fullmatch(r"[\d.,]+(e\+\d+)?", row.image, re.IGNORECASE)
+    hint = "a spreadsheet may have cut its zeros" if is_number else "paths start at the table"
+    message = f"{place}: no file for {row.image!r} ({hint}); correct it, or delete the row"
+    return Problem("missing_file", message, row.image)

@@ -1,0 +1,103 @@
+"""Splits that never put a patient, or copies of an image, on two sides."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from retifuse.datasets.dataset import SPLITS, Sample
+from retifuse.datasets.duplicates import Indices, linked_groups
+from retifuse.settings import Settings
+
+# What a split can say of an image besides train, val and test.
+LEAKING = "leaking"
+SURPLUS = "surplus"
+UNREADABLE = "unreadable"
+
+
+class SplitSettings(Settings):
+    train: float = Field(default=0.7, gt=0, lt=1)
+    val: float = Field(default=0.15, gt=0, lt=1)
+    test: float = Field(default=0.15, ge=0, lt=1)
+    by: Literal["patient", "image"] = "patient"
+    undersample: bool = False
+
+    @model_validator(mode="after")
+    def _shares_add_up(self) -> Self:
+        if not math.isclose(total := self.train + self.val + self.test, 1, abs_tol=1e-6):
+            raise ValueError(f"train, val and test must add up to 1, not {total:g}")
+        return self
+
+
+def assign_splits(
+    samples: Sequence[Sample], copies: Indices, settings: SplitSettings, seed: int
+) -> list[str]:
+    """Each sample's split, or why it is not used. A given split is obeyed, less its leaks."""
+    random = np.random.default_rng(seed)
+    patients = [sample.patient if settings.by == "patient" else "" for sample in samples]
+    groups = _inseparable_groups(patients, copies)
+    labels = np.unique([sample.label for sample in samples], return_inverse=True)[1]
+    splits = np.array([sample.split for sample in samples], dtype=object)
+    given = set(splits)
+
+    if given == {""}:
+        shares = {name: getattr(settings, name) for name in SPLITS}
+        splits = _deal(groups, labels, shares, random)
+    else:
+        for kept, yielding in (("test", "val"), ("test", "train"), ("val", "train")):
+            splits[(splits == yielding) & np.isin(groups, groups[splits == kept])] = LEAKING
+        if not (splits == "val").any():
+            pool = splits == "train"
+            shares = {"train": settings.train, "val": settings.val}
+            splits[pool] = _deal(groups[pool], labels[pool], shares, random)
+
+    if settings.undersample:
+        for name in SPLITS:
+            if name != "test" or "test" not in given:
+                splits[_surplus(np.flatnonzero(splits == name), labels, random)] = SURPLUS
+    return list(splits)
+
+
+def _inseparable_groups(patients: Sequence[str], copies: Indices) -> Indices:
+    """Join images by patient and by copy; a copy filed under two patients joins those too."""
+    firsts: dict[str | int, int] = {}
+    links = [
+        (index, firsts.setdefault(key, index))
+        for index, keys in enumerate(zip(patients, copies.tolist(), strict=True))
+        for key in keys
+        if key != ""
+    ]
+    return linked_groups(len(patients), np.array(links, np.intp).reshape(-1, 2))
+
+
+def _deal(
+    groups: Indices, labels: Indices, shares: Mapping[str, float], random: np.random.Generator
+) -> np.ndarray:
+    """Deal out whole groups, each to the split that is furthest behind in the group's classes."""
+    names = [name for name, share in shares.items() if share > 0]
+    weights = np.array([shares[name] for name in names])
+    members = defaultdict(list)
+    for index, group in enumerate(groups.tolist()):
+        members[group].append(index)
+    hands = list(members.values())
+    class_count = labels.max(initial=0) + 1
+    dealt = np.zeros((len(names), class_count))
+    splits = np.empty(len(groups), dtype=object)
+    for turn in random.permutation(len(hands)):
+        counts = np.bincount(labels[hands[turn]], minlength=class_count)
+        # A split that still lacks the class comes first, so that rare classes reach all of them.
+        lacking = np.flatnonzero(dealt[:, counts.argmax()] == 0)
+        choice = lacking[0] if len(lacking) else np.argmin((dealt + counts / 2) @ counts / weights)
+        dealt[choice] += counts
+        splits[hands[turn]] = names[choice]
+    return splits
+
+
+def _surplus(rows: Indices, labels: Indices, random: np.random.Generator) -> Indices:
+    """The rows to drop so that each class is as small as the smallest."""
+    by_class = [rows[labels[rows] == label] for label in np.unique(labels[rows])]
+    smallest = min(map(len, by_class), default=0)
+    return np.concatenate([rows[:0], *(random.permutation(own)[smallest:] for own in by_class)])

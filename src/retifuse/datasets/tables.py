@@ -1,0 +1,208 @@
+"""Reading a label table as a spreadsheet saves it. Every cell stays text."""
+
+import csv
+import io
+import re
+import unicodedata
+import zipfile
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+
+from retifuse.datasets.classes import name_key
+from retifuse.errors import RetifuseError
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
+MAX_TABLE_BYTES = 200 * 1024**2
+_HEADER_WITHIN = 30  # rows; titles and export details may stand above it
+
+_HEADINGS = {  # in order of preference
+    "image": "image image_name image_path image_id id_code filename file_name file path",
+    "label": "label class diagnosis retinopathy_grade dr_grade grade level",
+    "patient": "patient patient_id patientid subject subject_id",
+    "eye": "eye laterality",
+    "split": "split",
+}
+
+Cells = list[list[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """The headings of a table's columns, where they are not the usual ones."""
+
+    image: str | None = None
+    label: str | None = None
+    patient: str | None = None
+    eye: str | None = None
+    split: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    number: int  # as a spreadsheet shows it
+    image: str
+    label: str
+    patient: str = ""
+    eye: str = ""
+    split: str = ""
+    overflows: bool = False  # has more cells than the header
+
+
+class NoHeaderError(RetifuseError):
+    """The file has no image and label columns."""
+
+
+def read_table(path: Path, columns: Columns) -> list[Row]:
+    is_workbook = path.suffix.casefold() == ".xlsx"
+    readings = _sheets(path) if is_workbook else _splittings(_text(path), path)
+    tables = [
+        (name, cells, header)
+        for name, cells in readings.items()
+        if (header := _find_header(cells, columns)) is not None
+    ]
+    if not tables:
+        raise _no_header(path, readings, columns)
+    if is_workbook and len(tables) > 1:
+        raise RetifuseError(
+            f"{path} has labels on several sheets ({', '.join(name for name, *_ in tables)}). "
+            "Put them on one, with a split column if you need it."
+        )
+    _, cells, header = tables[0]
+    places = _places(cells[header], columns)
+    _check_header(path, cells[header], places, columns)
+    rows = []
+    for number, line in enumerate(cells[header + 1 :], header + 2):
+        values = {key: _clean(line[at]) if at < len(line) else "" for key, at in places.items()}
+        _check_encoding(path, number, "".join(values.values()))
+        if any(values.values()):
+            overflows = any(_clean(cell) for cell in line[len(cells[header]) :])
+            rows.append(Row(number, **values, overflows=overflows))
+    return rows
+
+
+def read_name_grade_lines(path: Path) -> list[Row]:
+    """A table without a header, of lines such as `007-0004-000.jpg 0`."""
+    rows = []
+    for number, line in enumerate(_text(path).splitlines(), 1):
+        if words := line.strip().rsplit(maxsplit=1):
+            rows.append(Row(number, _clean(words[0]), _clean("".join(words[1:]))))
+    return rows
+
+
+def _text(path: Path) -> str:
+    _check_size(path, path.stat().st_size)
+    return path.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def _splittings(text: str, path: Path) -> dict[str, Cells]:
+    """The text cut by each separator that spreadsheets use; only one will show a header."""
+    used = [separator for separator in ",;\t|" if separator in text[:20_000]] or [","]
+    try:
+        return {
+            separator: list(
+                csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+            )
+            for separator in used
+        }
+    except csv.Error as error:
+        raise RetifuseError(
+            f"{path} is not a table ({error}). Look for an unclosed quote, or save it as CSV again."
+        ) from error
+
+
+def _sheets(path: Path) -> dict[str, Cells]:
+    import openpyxl  # slow to import, and often unneeded
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            _check_size(path, sum(member.file_size for member in archive.infolist()))
+        with path.open("rb") as file:
+            sheets = {}
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # some programs record a wrong extent
+                sheets[sheet.title] = [
+                    [_as_shown(cell.value, cell.number_format) for cell in row]
+                    for row in sheet.iter_rows()
+                ]
+            return sheets
+    except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
+        raise RetifuseError(
+            f"{path} is not a readable workbook ({error}). Save it again, without a password."
+        ) from error
+
+
+def _as_shown(value: object, number_format: str | None) -> str:
+    """A cell's text, with the leading zeros that a format such as 0000 shows."""
+    if type(value) in (int, float) and isinstance(value, int | float) and value % 1 == 0:
+        width = len(number_format) if number_format and set(number_format) == {"0"} else 0
+        return str(int(value)).zfill(width)
+    return "" if value is None else str(value)
+
+
+def _clean(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell).strip().strip("\0\u200b\ufeff").strip()
+
+
+def _find_header(cells: Cells, columns: Columns) -> int | None:
+    for index, line in enumerate(islice(cells, _HEADER_WITHIN)):
+        if {"image", "label"} <= _places(line, columns).keys():
+            return index
+    return None
+
+
+def _places(header: list[str], columns: Columns) -> dict[str, int]:
+    keys = [name_key(_clean(cell)) for cell in header]
+    claimed = {name_key(heading) for heading in asdict(columns).values() if heading}
+    places = {}
+    for role, heading in asdict(columns).items():
+        usual = [key for key in _HEADINGS[role].split() if key not in claimed]
+        wanted = [name_key(heading)] if heading else usual
+        if found := [keys.index(key) for key in wanted if key in keys]:
+            places[role] = found[0]
+    return places
+
+
+def _check_header(path: Path, header: list[str], places: dict[str, int], columns: Columns) -> None:
+    keys = [name_key(_clean(cell)) for cell in header]
+    for role, heading in asdict(columns).items():
+        if heading and role not in places:
+            raise RetifuseError(
+                f"{path} has no column {heading!r}. Its columns are: {', '.join(header)}."
+            )
+        if role in places and keys.count(keys[places[role]]) > 1:
+            raise RetifuseError(f"{path} has two columns {header[places[role]]!r}. Rename one.")
+    rivals = [key for key in _HEADINGS["label"].split() if key in keys]
+    if not columns.label and len(rivals) > 1 and "label" not in rivals:
+        raise RetifuseError(
+            f"{path}: the labels could be in {' or '.join(rivals)}. Choose with --label-column."
+        )
+
+
+def _no_header(path: Path, readings: dict[str, Cells], columns: Columns) -> NoHeaderError:
+    lines = (line for cells in readings.values() for line in islice(cells, _HEADER_WITHIN))
+    widest = [cell for cell in max(lines, key=len, default=[]) if cell.strip()]
+    if not widest:
+        return NoHeaderError(f"{path} is empty. Export the table again.")
+    if re.search("[\0\ufffd]", "".join(widest)):
+        return NoHeaderError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.')
+    return NoHeaderError(
+        f"{path} has no header with the columns {columns.image or 'image'!r} and "
+        f"{columns.label or 'label'!r}; found: {', '.join(widest)[:200]}. "
+        "Rename the columns, or name them with --image-column and --label-column."
+    )
+
+
+def _check_encoding(path: Path, number: int, text: str) -> None:
+    if "\ufffd" in text:
+        raise RetifuseError(
+            f'{path} row {number} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.'
+        )
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_TABLE_BYTES:
+        raise RetifuseError(
+            f"{path} holds {size:,} bytes and the limit for a table is {MAX_TABLE_BYTES:,}. "
+            "Keep only the image, label, patient, eye and split columns."
+        )

@@ -1,0 +1,63 @@
+"""Clearing an OCT B-scan of what the device or the export added to it."""
+
+from typing import cast
+
+import cv2
+import numpy as np
+
+from retifuse.errors import RejectedImageError
+from retifuse.images.pixels import resize, to_grey
+from retifuse.images.scan import Pixels
+
+WHITE = 230
+INK = 180  # a drawn mark is at least this bright in some channel; stray tissue is dimmer
+CORNER_SHARE = 0.25  # of the width and the height: where devices draw icons and scale bars
+_HALO = np.ones((7, 7), np.uint8)  # JPEG rings this far around a hard edge
+
+
+def clean_bscan(pixels: Pixels, size: int) -> Pixels:
+    """The whole scan as a grey square, without margins or icons."""
+    scan = to_grey(pixels).copy()
+    scan[_white_margins(scan) > 0] = 0
+    scan[:2] = scan[-2:] = scan[:, :2] = scan[:, -2:] = 0  # slivers too thin to stay white
+    _erase_corner_marks(scan, pixels)
+    small = resize(scan, size, size)
+    if np.ptp(small) < 4:
+        raise RejectedImageError("no retina found: the scan is blank; export or retake it")
+    # Raising all to the noise floor makes the erased parts look like any other background.
+    floor = np.uint8(np.percentile(small[small > 0], 25))
+    return np.maximum(small, floor)
+
+
+def _white_margins(scan: Pixels) -> Pixels:
+    """White fill left by aligning the scan. It runs along an edge; a bright layer only meets one."""
+    margins = np.zeros_like(scan)
+    for turns in range(4):
+        turned = np.rot90(scan, turns)
+        if not (turned[0] >= WHITE).any():
+            continue
+        depths = np.argmin(turned >= WHITE, axis=0).astype(np.float32)
+        span = len(depths) // 12 | 1
+        padded = np.pad(depths, span, mode="edge")[np.newaxis]
+        broad = cv2.morphologyEx(padded, cv2.MORPH_OPEN, np.ones((1, span), np.uint8))
+        rows = np.arange(broad.max())[:, np.newaxis]
+        np.rot90(margins, turns)[: len(rows)] |= rows < broad[:, span:-span]
+    return cast(Pixels, cv2.dilate(margins, _HALO))
+
+
+def _erase_corner_marks(scan: Pixels, original: Pixels) -> None:
+    """Erase drawn shapes that lie wholly in a corner. The retina always reaches out of one."""
+    height, width = (round(side * CORNER_SHARE) for side in scan.shape)
+    background = np.median(scan[::4, ::4])
+    for rows, columns in ((1, 1), (1, -1), (-1, 1), (-1, -1)):
+        corner = scan[::rows, ::columns][:height, :width]
+        colours = np.atleast_3d(original[::rows, ::columns][:height, :width])
+        strongest = np.maximum.reduce(cv2.split(colours)) * (corner > 0)
+        if strongest.max() < INK:
+            continue
+        bright = cv2.dilate((strongest > background + 40).astype(np.uint8), _HALO)
+        count, shapes = cv2.connectedComponents(bright)
+        is_mark = np.zeros(count, bool)
+        is_mark[shapes[strongest >= INK]] = True
+        is_mark[shapes[-1]] = is_mark[shapes[:, -1]] = is_mark[0] = False
+        corner[is_mark[shapes]] = 0

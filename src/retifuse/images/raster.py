@@ -1,0 +1,101 @@
+"""JPEG, PNG, TIFF, BMP and WebP, and pictures already in memory."""
+
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+
+from retifuse.errors import UnreadableImageError
+from retifuse.images import limits
+from retifuse.images.pixels import to_frames
+from retifuse.images.scan import Scan
+
+FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+_PLAIN_MODES = ("L", "LA", "RGB", "RGBA", "I", "I;16", "I;16L", "I;16B", "F")
+
+
+def read_raster(path: Path, min_side: int) -> Scan:
+    """A large JPEG is decoded at 1/2, 1/4 or 1/8 scale, but never below `min_side`."""
+    try:
+        image = Image.open(path, formats=FORMATS)
+    except Image.DecompressionBombError as error:
+        raise limits.too_many_pixels("too many") from error
+    with image:
+        size = image.size
+        pages = _pages(image)
+        image.draft(None, (min_side, min_side))
+        stack = []
+        for page in pages:
+            image.seek(page)
+            stack.append(_read_deep_colour(path, page) if _is_deep_colour(image) else _array(image))
+    return Scan(frames=to_frames(stack), size=size)
+
+
+def read_pil(image: Image.Image) -> Scan:
+    """The current frame of a picture that the caller opened."""
+    limits.check_dimensions(*image.size)
+    return Scan(frames=to_frames([_array(image)]), size=image.size)
+
+
+def read_array(array: NDArray[Any]) -> Scan:
+    """One picture, channels last, or a stack of them."""
+    is_picture = array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)
+    stack = array[np.newaxis] if is_picture else array
+    is_stack = stack.ndim == 3 or (stack.ndim == 4 and 1 <= stack.shape[3] <= 4)
+    if not is_stack or not stack.size or array.dtype.kind not in "buif":
+        raise UnreadableImageError(
+            f"an array of shape {array.shape} and type {array.dtype} is not a picture; give "
+            "numbers as (height, width), (height, width, channels) or (frames, height, width)"
+        )
+    if stack.ndim == 3 and len(stack) == 3:
+        raise UnreadableImageError(
+            f"an array of shape {array.shape} may be channels first or three B-scans; give a "
+            "picture as (height, width, 3) and a volume as (3, height, width, 1)"
+        )
+    frames, height, width = stack.shape[:3]
+    limits.check_dimensions(width, height, frames)
+    return Scan(frames=to_frames(list(stack)), size=(width, height))
+
+
+def _pages(image: Image.Image) -> list[int]:
+    """The pages that hold pictures. Further frames of a JPEG, PNG or WebP are previews."""
+    limits.check_dimensions(*image.size)
+    if image.format != "TIFF":
+        return [0]
+    pages: list[int] = []
+    for page in range(2 * limits.MAX_FRAMES + 1):
+        try:
+            image.seek(page)
+        except EOFError:
+            break
+        is_thumbnail = image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
+        if not is_thumbnail:
+            pages.append(page)
+            limits.check_dimensions(*image.size, frames=len(pages))
+    return pages or [0]
+
+
+def _array(image: Image.Image) -> NDArray[Any]:
+    image.load()  # Pillow turns a TIFF upright here, and drops the tag
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode not in _PLAIN_MODES:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return np.asarray(image)
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    tiles = getattr(image, "tile", None)
+    return image.mode in ("RGB", "RGBA") and bool(tiles) and ";16" in str(tiles and tiles[0].args)
+
+
+def _read_deep_colour(path: Path, page: int) -> NDArray[Any]:
+    """Pillow keeps only the high byte of 16-bit colour, which turns 12-bit data black."""
+    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR
+    _, pages = cv2.imdecodemulti(np.fromfile(path, np.uint8), flags, range=(page, page + 1))
+    if not pages:
+        raise OSError("its 16-bit pixel data is incomplete")
+    return pages[0][..., ::-1]

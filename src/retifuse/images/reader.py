@@ -1,0 +1,71 @@
+"""The one way from a file, array or PIL image to scans."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from retifuse.errors import RetifuseError, UnreadableImageError, needs_extra
+from retifuse.files import StrPath
+from retifuse.images import limits, raster
+from retifuse.images.formats import sniff_format
+from retifuse.images.scan import Scan
+
+Source = StrPath | NDArray[Any] | Image.Image
+
+DECODE_SIDE = 512
+
+
+def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
+    """Every scan in the source: one, except in a device file with several series.
+
+    Raises `UnreadableImageError`, or `RejectedImageError` for a sound file of another kind.
+    """
+    if not isinstance(source, str | os.PathLike | np.ndarray | Image.Image):
+        raise RetifuseError(f"Expected a path, an array or a PIL image, not {type(source)}.")
+    try:
+        if isinstance(source, np.ndarray):
+            return [raster.read_array(source)]
+        if isinstance(source, Image.Image):
+            return [raster.read_pil(source)]
+        return _read_file(Path(source), min_side)
+    except RetifuseError:
+        raise
+    except (FileNotFoundError, PermissionError) as error:
+        raise UnreadableImageError(f"{error.strerror}; check the path and its rights") from error
+    except MemoryError as error:
+        raise UnreadableImageError("too large for the free memory; export it smaller") from error
+    except Exception as error:  # decoders raise every kind of exception on damaged bytes
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        raise UnreadableImageError(
+            f"the file is damaged or truncated ({cause}); copy or export it again"
+        ) from error
+
+
+def _read_file(path: Path, min_side: int) -> list[Scan]:
+    size = path.stat().st_size
+    if not path.is_file():
+        raise UnreadableImageError("not an ordinary file; name an image file")
+    limits.check_file_size(size)
+    match sniff_format(path):
+        case "raster":
+            return [raster.read_raster(path, min_side)]
+        case "dicom":
+            from retifuse.images.dicom import read_dicom  # slow to import, and often unneeded
+
+            return [read_dicom(path)]
+        case "vol" | "e2e" as kind:
+            with needs_extra("devices", "Reading a Heidelberg file"):
+                from retifuse.images import heidelberg
+            return [heidelberg.read_vol(path)] if kind == "vol" else heidelberg.read_e2e(path)
+        case "topcon":
+            raise UnreadableImageError(
+                "Topcon .fda and .fds files are not read; in the device's software (IMAGEnet), "
+                "export the scan as DICOM, or its B-scans as PNG or TIFF"
+            )
+    raise UnreadableImageError(
+        "not an image in a known format; export it as JPEG, PNG, TIFF, BMP, WebP or DICOM"
+    )

@@ -1,0 +1,1 @@
+"""Streams, fusion and heads, in PyTorch."""

@@ -1,0 +1,30 @@
+"""Work on many files at once. Threads suffice: Pillow, OpenCV and hashlib release the GIL."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import cv2
+
+T = TypeVar("T")
+R = TypeVar("R")
+MAX_WORKERS = 8
+
+
+def usable_cores() -> int:
+    """Unlike `os.cpu_count`, this honours a container's quota and the process's affinity."""
+    return cv2.getNumberOfCPUs()
+
+
+def map_in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `map`, running only a little ahead of the consumer so that memory stays flat."""
+    workers = min(usable_cores(), MAX_WORKERS)
+    pending: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 4 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

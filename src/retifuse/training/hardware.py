@@ -1,0 +1,87 @@
+"""Choosing where and in what precision to train."""
+
+import copy
+import ctypes
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from retifuse.errors import RetifuseError
+
+Precision = Literal["float32", "bfloat16", "float16"]
+
+_WORTHWHILE_SPEEDUP = 1.4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: Precision
+
+    def autocast(self) -> torch.autocast:
+        if self.precision == "float32":
+            return torch.autocast("cpu", enabled=False)
+        return torch.autocast(self.device.type, getattr(torch, self.precision))
+
+    def place(self, module: nn.Module) -> nn.Module:
+        module.to(self.device)
+        if self.device.type != "mps":  # whose backward pass mishandles channels-last weights
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return module
+
+
+def pick_device(name: str | None) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    usable = [kind for kind, is_there in present.items() if is_there] + ["cpu"]
+    usable += [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    if name and name not in usable:
+        raise RetifuseError(f"There is no device {name!r} here. Choose from: {', '.join(usable)}.")
+    return torch.device(name or usable[0])
+
+
+def pick_precision(device: torch.device, network: nn.Module, batch: Tensor) -> Precision:
+    """On a CPU, bfloat16 speeds some networks up and slows others down, so it is timed."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bfloat16" if native else "float16"
+    if device.type != "cpu" or not torch.cpu._is_avx512_bf16_supported():
+        return "float32"
+    trial = Hardware(device, "float32").place(copy.deepcopy(network))
+    full = _step_seconds(trial, batch, Hardware(device, "float32"))
+    mixed = _step_seconds(trial, batch, Hardware(device, "bfloat16"))
+    return "bfloat16" if full > _WORTHWHILE_SPEEDUP * mixed else "float32"
+
+
+def _step_seconds(network: nn.Module, batch: Tensor, hardware: Hardware) -> float:
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        with hardware.autocast():
+            output = network(batch)
+        output.sum().backward()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """glibc hands every large tensor back to the kernel, and each step then faults it in anew."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 * 1024)
+        libc.malloc_trim(0)
