@@ -1,7 +1,8 @@
 """Finding copies among many images without comparing every pair."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,10 @@ class Appearances:
     digests: NDArray[np.uint8]  # of the decoded pixels
     fingerprints: Fingerprints
     is_colour: NDArray[np.bool_]
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 def copy_groups(images: Appearances) -> Indices:

@@ -38,7 +38,7 @@ def assign_splits(
     """Each sample's split, or why it is not used. A given split is obeyed, less its leaks."""
     random = np.random.default_rng(seed)
     patients = [sample.patient if settings.by == "patient" else "" for sample in samples]
-    groups = _inseparable_groups(patients, copies)
+    groups = inseparable_groups(patients, copies)
     labels = np.unique([sample.label for sample in samples], return_inverse=True)[1]
     splits = np.array([sample.split for sample in samples], dtype=object)
     given = set(splits)
@@ -61,7 +61,7 @@ def assign_splits(
     return list(splits)
 
 
-def _inseparable_groups(patients: Sequence[str], copies: Indices) -> Indices:
+def inseparable_groups(patients: Sequence[str], copies: Indices) -> Indices:
     """Join images by patient and by copy; a copy filed under two patients joins those too."""
     firsts: dict[str | int, int] = {}
     links = [

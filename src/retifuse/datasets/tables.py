@@ -27,7 +27,7 @@ _HEADINGS = {  # in order of preference
 Cells = list[list[str]]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Columns:
     """The headings of a table's columns, where they are not the usual ones."""
 

@@ -30,7 +30,7 @@ def clean_bscan(pixels: Pixels, size: int) -> Pixels:
 
 
 def _white_margins(scan: Pixels) -> Pixels:
-    """White fill left by aligning the scan. It runs along an edge; a bright layer only meets one."""
+    """White fill left by aligning the scan. It runs along an edge, which a bright layer meets."""
     margins = np.zeros_like(scan)
     for turns in range(4):
         turned = np.rot90(scan, turns)
@@ -56,8 +56,8 @@ def _erase_corner_marks(scan: Pixels, original: Pixels) -> None:
         if strongest.max() < INK:
             continue
         bright = cv2.dilate((strongest > background + 40).astype(np.uint8), _HALO)
-        count, shapes = cv2.connectedComponents(bright)
-        is_mark = np.zeros(count, bool)
+        shapes = np.asarray(cv2.connectedComponents(bright)[1], np.intp)
+        is_mark = np.zeros(shapes.max() + 1, bool)
         is_mark[shapes[strongest >= INK]] = True
         is_mark[shapes[-1]] = is_mark[shapes[:, -1]] = is_mark[0] = False
         corner[is_mark[shapes]] = 0

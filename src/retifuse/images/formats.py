@@ -16,7 +16,7 @@ _SIGNATURES: dict[Format, bytes] = {
     # DICOM comes first: its 128-byte preamble may hold a TIFF header.
     "dicom": rb".{128}DICM|[\x02\x08]\x00[\x00-\x18]\x00(UL|CS|UI|OB|.\x00\x00\x00)",
     "raster": rb"\xff\xd8\xff|\x89PNG|II[*+]\x00|MM\x00[*+]|BM.{4}\x00{4}|RIFF.{4}WEBP",
-    "vol": rb"HSF-OCT",
+    "vol": rb"HSF-OCT|ep-v\d",  # as HEYEX and as eyepy write it
     "e2e": rb"CMDb|E2EMultipleVolumeFile",
     "topcon": rb"FOCT",
 }

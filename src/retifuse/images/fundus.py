@@ -53,7 +53,9 @@ def _retina_region(photo: Pixels) -> Pixels:
     if not outlines or max(areas) < MIN_RETINA_SHARE * lit.size:
         raise RejectedImageError("no retina found: the picture is blank or too dark; retake it")
     # A shadow can cut the retina in parts; a label in a corner is far smaller than any of them.
-    parts = [outline for outline, area in zip(outlines, areas, strict=True) if area > max(areas) / 5]
+    parts = [
+        outline for outline, area in zip(outlines, areas, strict=True) if area > max(areas) / 5
+    ]
     region = np.zeros_like(lit)
     cv2.fillConvexPoly(region, cv2.convexHull(np.concatenate(parts)), (255,))
     return region
@@ -74,4 +76,4 @@ def _corner_colours(picture: np.ndarray) -> np.ndarray:
     side = max(2, min(picture.shape[:2]) // 40)
     ends = (slice(side), slice(-side, None))
     patches = np.array([picture[rows, columns] for rows in ends for columns in ends])
-    return cast(np.ndarray, np.median(patches, axis=(1, 2)))
+    return np.median(patches, axis=(1, 2))

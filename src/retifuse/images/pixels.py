@@ -12,7 +12,7 @@ from retifuse.images.scan import Pixels
 SENSOR_DEPTHS = (8, 10, 12, 14, 16)
 
 
-def to_frames(stack: list[NDArray[Any]]) -> list[Pixels]:
+def to_frames(stack: list[NDArray[Any]], bits: int | None = None) -> list[Pixels]:
     """Convert frames on one common scale, so that a dark B-scan stays darker than the rest."""
     stack = [_without_alpha(frame) for frame in stack]
     if all(frame.dtype == np.uint8 for frame in stack):
@@ -27,7 +27,7 @@ def to_frames(stack: list[NDArray[Any]]) -> list[Pixels]:
     if stack[0].dtype.kind in "bf" and peak <= 1:
         return [np.rint(frame * np.float32(255)).astype(np.uint8) for frame in stack]
     stack = [frame.astype(np.uint16, copy=False) for frame in stack]
-    shift = _bits_in_use(stack, int(peak)) - 8
+    shift = (bits or _bits_in_use(stack, int(peak))) - 8
     return [(frame >> shift).astype(np.uint8) for frame in stack]
 
 

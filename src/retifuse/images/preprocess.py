@@ -4,11 +4,12 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from retifuse.errors import RejectedImageError
 from retifuse.images.bscan import clean_bscan
 from retifuse.images.fundus import crop_to_retina, equalise_green
 from retifuse.images.pixels import resize
 from retifuse.images.reader import DECODE_SIDE
-from retifuse.images.scan import Modality, Pixels
+from retifuse.images.scan import Modality, Pixels, Scan
 from retifuse.settings import Settings
 
 
@@ -36,6 +37,14 @@ class Preprocessing(Settings):
     def decode_side(self) -> int:
         """The least that a reduced decoding must keep of a picture's shorter side."""
         return max(DECODE_SIDE, 2 * self.size)
+
+
+def check_modality(scan: Scan, settings: Preprocessing) -> None:
+    if scan.modality not in (None, settings.modality):
+        raise RejectedImageError(
+            f"the file says that it holds {scan.modality} images, and this model is for "
+            f"{settings.modality}; use a model for that kind"
+        )
 
 
 def preprocess(pixels: Pixels, settings: Preprocessing) -> Pixels:

@@ -22,7 +22,7 @@ DECODE_SIDE = 512
 def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
     """Every scan in the source: one, except in a device file with several series.
 
-    Raises `UnreadableImageError`, or `RejectedImageError` for a sound file of another kind.
+    Raises `UnreadableImageError`. A sound file of another kind gives a scan with a `refusal`.
     """
     if not isinstance(source, str | os.PathLike | np.ndarray | Image.Image):
         raise RetifuseError(f"Expected a path, an array or a PIL image, not {type(source)}.")

@@ -2,17 +2,21 @@
 
 import copy
 import ctypes
+import hashlib
+import json
 import platform
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from retifuse.errors import RetifuseError
+from retifuse.files import write_json
 
 Precision = Literal["float32", "bfloat16", "float16"]
 
@@ -33,7 +37,7 @@ class Hardware:
     def place(self, module: nn.Module) -> nn.Module:
         module.to(self.device)
         if self.device.type != "mps":  # whose backward pass mishandles channels-last weights
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
         return module
 
 
@@ -47,16 +51,31 @@ def pick_device(name: str | None) -> torch.device:
 
 
 def pick_precision(device: torch.device, network: nn.Module, batch: Tensor) -> Precision:
-    """On a CPU, bfloat16 speeds some networks up and slows others down, so it is timed."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return "bfloat16" if native else "float16"
-    if device.type != "cpu" or not torch.cpu._is_avx512_bf16_supported():
-        return "float32"
-    trial = Hardware(device, "float32").place(copy.deepcopy(network))
-    full = _step_seconds(trial, batch, Hardware(device, "float32"))
-    mixed = _step_seconds(trial, batch, Hardware(device, "bfloat16"))
-    return "bfloat16" if full > _WORTHWHILE_SPEEDUP * mixed else "float32"
+    has_bfloat16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if has_bfloat16 and _bfloat16_pays(network, batch) else "float32"
+
+
+def _bfloat16_pays(network: nn.Module, batch: Tensor) -> bool:
+    """On a CPU it speeds some networks up and slows others down, so it is timed.
+
+    The verdict is kept: a close call must not fall differently when a seed is run again.
+    """
+    subject = f"{platform.node()} {torch.__version__} {batch.shape} {network}"
+    name = hashlib.sha256(subject.encode()).hexdigest()[:32]
+    verdict = Path(torch.hub.get_dir()) / "retifuse" / f"{name}.json"
+    if verdict.exists():
+        return bool(json.loads(verdict.read_bytes()))
+    full, mixed = (Hardware(batch.device, precision) for precision in ("float32", "bfloat16"))
+    trial = full.place(copy.deepcopy(network))
+    pays = _step_seconds(trial, batch, full) > _WORTHWHILE_SPEEDUP * _step_seconds(
+        trial, batch, mixed
+    )
+    with suppress(OSError):  # a read-only home
+        write_json(verdict, pays)
+    return pays
 
 
 def _step_seconds(network: nn.Module, batch: Tensor, hardware: Hardware) -> float:

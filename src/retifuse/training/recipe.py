@@ -29,6 +29,7 @@ class TrainingSettings(Settings):
     schedule: Literal["constant", "cosine", "drop-on-rise"] = "cosine"
     keep: Literal["best", "last"] = "best"
     flips: tuple[Literal["horizontal", "vertical"], ...] = ()
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     seed: int = Field(default=0, ge=0, lt=2**63)
 
 
@@ -57,7 +58,7 @@ def load_recipe(source: StrPath, overrides: Mapping[str, object] | None = None) 
     path = BUILT_IN.get(str(source), Path(source))
     if not path.is_file():
         raise RetifuseError(
-            f"There is no recipe {str(source)!r}. Name a TOML file or one of: {', '.join(BUILT_IN)}."
+            f"There is no recipe {str(source)!r}. Name a TOML file, or {', '.join(BUILT_IN)}."
         )
     try:
         content = {"name": path.stem} | tomllib.loads(path.read_text(encoding="utf-8-sig"))

@@ -1,0 +1,3 @@
+from retifuse.cli.main import main
+
+main()

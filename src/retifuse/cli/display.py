@@ -1,0 +1,81 @@
+"""Results as text for a terminal."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from retifuse.datasets.auditing import Audit
+    from retifuse.inference.manifest import Manifest
+
+_FINDINGS_SHOWN = 5  # of each kind
+_FILES_SHOWN = 4
+
+
+def printable(text: str) -> str:
+    """Labels and file names must not carry control codes into a terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text)
+
+
+def table(rows: Iterable[Sequence[object]], *, align: str = "<") -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return "\n".join(
+        "  ".join(
+            [f"{head:<{first}}", *(f"{c:{align}{w}}" for c, w in zip(rest, widths, strict=True))]
+        ).rstrip()
+        for head, *rest in cells
+    )
+
+
+def audit_text(audit: Audit) -> str:
+    patients = {**audit.patients_by_split, "all": audit.n_patients}
+    rows = [
+        [part, *counts.values(), sum(counts.values()), patients[part] or "unknown"]
+        for part, counts in {**audit.by_split, "all": audit.by_class}.items()
+    ]
+    lines = [table([["", *audit.by_class, "images", "patients"], *rows], align=">")]
+    for (severity, kind), group in groupby(audit.findings, lambda f: (f.severity, f.kind)):
+        findings = list(group)
+        lines.append(f"\n{severity}: {kind} ({len(findings)})")
+        is_list_problem = kind in ("unreadable", "unknown_label", "bad_row", "empty_class")
+        shown = findings[: 25 if is_list_problem else _FINDINGS_SHOWN]
+        for finding in shown:
+            lines.append(f"  {finding.message}")
+            if len(finding.files) > 1:
+                more = ", ..." if len(finding.files) > _FILES_SHOWN else ""
+                lines.append(f"    {', '.join(finding.files[:_FILES_SHOWN])}{more}")
+        if len(findings) > len(shown):
+            lines.append(f"  and {len(findings) - len(shown)} more; -o FILE.json lists all")
+    faults = len(audit.faults)
+    lines.append(f"\nFaults: {faults}. Warnings: {len(audit.findings) - faults}.")
+    return "\n".join(lines)
+
+
+def metrics_text(metrics: Mapping[str, Any], headlines: Mapping[str, str]) -> str:
+    counts = (
+        f"Split {metrics['split']}: {metrics['n']} images, of which {metrics['n_labelled']} "
+        f"({metrics['coverage']:.1%}) got a label. In brackets: 95 % intervals."
+    )
+    classes = metrics["classes"]
+    rows = [[name, *row] for name, row in zip(classes, metrics["confusion_matrix"], strict=True)]
+    matrix = table([["truth \\ predicted", *classes], *rows], align=">")
+    return "\n\n".join([counts, table(headlines.items()), matrix])
+
+
+def manifest_text(manifest: Manifest) -> str:
+    origin, preprocessing = manifest.provenance, manifest.preprocessing
+    facts = {
+        "Recipe": origin.recipe["name"],
+        "Classes": ", ".join(manifest.classes),
+        "Input": f"{preprocessing.modality}, {preprocessing.size} pixels a side",
+        "Streams": ", ".join(stream["backbone"] for stream in origin.recipe["streams"]),
+        "Parameters": f"{manifest.parameters:,}",
+        "Trained on": ", ".join(f"{n} {name}" for name, n in origin.training_images.items()),
+        "Made with": ", ".join(f"{name} {number}" for name, number in origin.versions.items()),
+        "Format": manifest.format_version,
+    }
+    return table(facts.items())

@@ -1,0 +1,31 @@
+"""A run's record of the images it was given and the part that each one played."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from retifuse.datasets.duplicates import Appearances
+from retifuse.files import replacing
+
+LEDGER_FILE = "ledger.npz"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ledger:
+    splits: NDArray[np.str_]
+    patients: NDArray[np.str_]
+    appearances: Appearances
+
+    def save(self, run: Path) -> None:
+        with replacing(run / LEDGER_FILE) as scratch, scratch.open("wb") as file:
+            np.savez(file, splits=self.splits, patients=self.patients, **vars(self.appearances))
+
+    @classmethod
+    def load(cls, run: Path) -> Self:
+        with np.load(run / LEDGER_FILE, allow_pickle=False) as file:
+            arrays = dict(file)
+        splits, patients = arrays.pop("splits"), arrays.pop("patients")
+        return cls(splits=splits, patients=patients, appearances=Appearances(**arrays))

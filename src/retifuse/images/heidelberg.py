@@ -1,0 +1,74 @@
+"""Heidelberg `.vol` and `.e2e` exports, through eyepy, in the contrast that HEYEX shows."""
+
+import struct
+from pathlib import Path
+from typing import Any
+
+from eyepy.core.utils import from_e2e_intensity, from_vol_intensity
+from eyepy.io.he.e2e_format import TypesEnum
+from eyepy.io.he.e2e_reader import HeE2eReader
+from eyepy.io.he.vol_reader import HeVolReader
+
+from retifuse.errors import UnreadableImageError
+from retifuse.images import limits
+from retifuse.images.scan import Scan, parse_eye
+
+_CIRCLE = 2  # of the scan patterns
+_CIRCLE_REFUSAL = "this is a circle scan around the optic disc; give scans of the macula"
+
+
+def read_vol(path: Path) -> Scan:
+    with path.open("rb") as file:
+        width, count, height = struct.unpack("<12x3I", file.read(24))
+    limits.check_dimensions(width, height, count)
+    vol = HeVolReader(path).parsed_file
+    is_circle = vol.scan_pattern == _CIRCLE
+    patient = vol.patient_id.strip()
+    return Scan(
+        frames=[] if is_circle else [from_vol_intensity(scan.data.copy()) for scan in vol.bscans],
+        size=(width, height),
+        patient="" if patient == "unknown" else patient,
+        eye=parse_eye(vol.scan_position),
+        modality="oct",
+        refusal=_CIRCLE_REFUSAL if is_circle else "",
+    )
+
+
+def read_e2e(path: Path) -> list[Scan]:
+    """A scan for each series that has B-scans, each with its own patient and eye."""
+    with HeE2eReader(path) as reader:
+        found = [(series, slices) for series in reader.series if (slices := _bscans_of(series))]
+        if not found:
+            raise UnreadableImageError(
+                "the E2E file holds no B-scans, or is truncated; export it again from HEYEX, "
+                "or as .vol or DICOM"
+            )
+        count = sum(len(slices) for _, slices in found)
+        for _, slices in found:
+            meta = slices[0].get_meta()
+            limits.check_dimensions(meta["size_x"], meta["size_y"], count)
+        return [_read_series(series, slices) for series, slices in found]
+
+
+def _bscans_of(series: Any) -> list[Any]:
+    slices = [series.slices[number] for number in sorted(series.slices)]
+    return [one for one in slices if TypesEnum.bscanmeta in one.folders]
+
+
+def _read_series(series: Any, slices: list[Any]) -> Scan:
+    meta = slices[0].get_meta()
+    if slices[0].folders[TypesEnum.bscanmeta][0].data.n_bscans > len(slices):
+        raise UnreadableImageError(
+            "the E2E file is truncated: B-scans are missing; export it again"
+        )
+    is_circle = meta["scan_pattern"] == _CIRCLE
+    sides = {folder.data.laterality.name for folder in series.folders.get(TypesEnum.laterality, ())}
+    people = series.patient.folders.get(TypesEnum.patient, ())
+    return Scan(
+        frames=[] if is_circle else [from_e2e_intensity(one.get_bscan()) for one in slices],
+        size=(meta["size_x"], meta["size_y"]),
+        patient=people[0].data.patient_id.strip() if people else "",
+        eye=parse_eye(sides.pop()) if len(sides) == 1 else "",
+        modality="oct",
+        refusal=_CIRCLE_REFUSAL if is_circle else "",
+    )

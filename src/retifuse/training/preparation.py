@@ -1,0 +1,130 @@
+"""Before the first step: decode each image once into a cache, audit, and split."""
+
+import math
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.format import open_memmap
+
+from retifuse.datasets.auditing import audit_survey
+from retifuse.datasets.dataset import Dataset, list_some
+from retifuse.datasets.duplicates import copy_groups
+from retifuse.datasets.ledger import LEDGER_FILE, Ledger
+from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE, assign_splits
+from retifuse.datasets.survey import Survey, survey
+from retifuse.errors import RetifuseError
+from retifuse.files import replacing, write_csv, write_json, writing
+from retifuse.images.preprocess import Preprocessing, check_modality, preprocess
+from retifuse.images.scan import Scan
+from retifuse.training.loop import Examples
+from retifuse.training.recipe import Recipe
+from retifuse.training.run import Run
+
+_SPLIT_COLUMNS = ("image", "label", "patient", "eye", "split")
+
+
+def prepare(
+    run: Run, dataset: Dataset, classes: Sequence[str], recipe: Recipe
+) -> tuple[Examples, Ledger]:
+    cache = run.checkpoint / "images.npy"
+    if not (cache.exists() and (run.folder / LEDGER_FILE).exists()):
+        seen = _fill_cache(cache, dataset, recipe.preprocessing)
+        _audit_and_split(run, dataset, classes, recipe, seen)
+    ledger = Ledger.load(run.folder)
+    examples = Examples(
+        inputs=np.load(cache, mmap_mode="r"),
+        targets=np.array([classes.index(sample.label) for sample in dataset.samples]),
+        train=np.flatnonzero(ledger.splits == "train"),
+        val=np.flatnonzero(ledger.splits == "val"),
+    )
+    return examples, ledger
+
+
+def describe_split(run: Run, ledger: Ledger, recipe: Recipe) -> list[str]:
+    """What a reader of the run's figures must know about its data."""
+    counts = Counter(ledger.splits.tolist())
+    conflicts = sum(finding["kind"] == "label_conflict" for finding in run.findings())
+    notes = {
+        f"{counts[LEAKING]} images left the training side, because a copy of them or their "
+        "patient is in a later split; split.csv marks them as leaking.": counts[LEAKING],
+        f"{counts[UNREADABLE]} unreadable images are not used; audit.json gives the "
+        "causes.": counts[UNREADABLE],
+        f"{counts[SURPLUS]} images are not used, to balance the classes.": counts[SURPLUS],
+        f"{conflicts} images have copies with another label; see audit.json.": conflicts,
+        "The split is by image, not by patient: test figures will be too good wherever a "
+        "patient has several images.": recipe.split.by == "image",
+        "No patient is known, so one person's images may lie in several splits.": not any(
+            ledger.patients
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _fill_cache(path: Path, dataset: Dataset, settings: Preprocessing) -> Survey:
+    shape = (len(dataset.samples), *settings.shape)
+    with replacing(path) as scratch:
+        scratch.unlink(missing_ok=True)
+        # Writing to a mapped file on a full disk would end the process without a word.
+        if math.prod(shape) > shutil.disk_usage(path.parent).free:
+            raise RetifuseError(
+                f"The image cache needs {math.prod(shape) / 1e9:.1f} GB in {path.parent}. "
+                "Free some space, or put the run on another disk."
+            )
+        cache = [open_memmap(scratch, "w+", np.uint8, shape)]
+
+        def store(index: int, scans: list[Scan]) -> None:
+            check_modality(scans[0], settings)
+            cache[0][index] = preprocess(scans[0].frames[0], settings)
+
+        seen = survey(dataset.samples, min_side=settings.decode_side, visit=store)
+        cache.pop().flush()  # and unmap: Windows cannot rename a mapped file
+    return seen
+
+
+def _audit_and_split(
+    run: Run, dataset: Dataset, classes: Sequence[str], recipe: Recipe, seen: Survey
+) -> None:
+    samples = seen.samples
+    if volumes := [
+        s.name for s, facts in zip(samples, seen.facts, strict=True) if facts.frames > 1
+    ]:
+        raise RetifuseError(
+            f"Training needs a label for each picture, and these files hold several: "
+            f"{list_some(volumes)}. An eye's label is not true of all its B-scans; export and "
+            "label them one by one."
+        )
+    copies = copy_groups(seen.appearances)
+    read = np.flatnonzero([not facts.error for facts in seen.facts])
+    splits = np.full(len(samples), UNREADABLE)
+    if len(read):
+        usable = [samples[index] for index in read]
+        splits[read] = assign_splits(usable, copies[read], recipe.split, recipe.training.seed)
+    _check_trainable(seen, splits.tolist(), classes)
+
+    write_json(run.audit, audit_survey(dataset, classes, seen, copies).as_dict())
+    rows = (
+        dict(zip(_SPLIT_COLUMNS, (s.name, s.label, s.patient, s.eye, split), strict=True))
+        for s, split in zip(samples, splits.tolist(), strict=True)
+    )
+    with writing(run.folder / "split.csv") as stream:
+        write_csv(stream, _SPLIT_COLUMNS, rows)
+    patients = np.array([sample.patient for sample in samples])
+    Ledger(splits=splits, patients=patients, appearances=seen.appearances).save(run.folder)
+
+
+def _check_trainable(seen: Survey, splits: list[str], classes: Sequence[str]) -> None:
+    trained = {s.label for s, split in zip(seen.samples, splits, strict=True) if split == "train"}
+    lacking = [name for name in classes if name not in trained]
+    if not lacking and "val" in splits:
+        return
+    what = f"of {', '.join(lacking)} to train on" if lacking else "to validate on"
+    parts = ", ".join(f"{count} {name}" for name, count in Counter(splits).items())
+    pairs = zip(seen.samples, seen.facts, strict=True)
+    errors = [f"\n  {sample.name}: {facts.error}" for sample, facts in pairs if facts.error]
+    raise RetifuseError(
+        f"No image is left {what} ({parts}). Each class needs readable images of at least three "
+        f"patients, and a split column needs rows marked train.{''.join(errors[:5])}"
+    )

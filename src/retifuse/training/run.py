@@ -1,0 +1,138 @@
+"""A run's folder: who may write to it, and what lies where."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from retifuse.datasets.dataset import Sample
+from retifuse.errors import RetifuseError
+from retifuse.evaluation.report import REPORT_FILE
+from retifuse.files import PARTIAL_SUFFIX, write_json, writing
+from retifuse.inference.manifest import FORMAT_VERSION, MODEL_FOLDER, RUN_FILE
+from retifuse.parallel import map_in_order
+from retifuse.progress import track
+from retifuse.training.recipe import Recipe
+
+RECIPE_FILE = "recipe.toml"
+_LOCK_FILE = ".lock"
+_ELSEWHERE = "Choose another folder with -o."
+
+
+@dataclass(frozen=True)
+class Run(PathLike[str]):
+    """Usable wherever a model's path is."""
+
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def model(self) -> Path:
+        return self.folder / MODEL_FOLDER
+
+    @property
+    def checkpoint(self) -> Path:
+        """Everything that only an unfinished run needs."""
+        return self.folder / "checkpoint"
+
+    @property
+    def report(self) -> Path:
+        return self.folder / REPORT_FILE
+
+    @property
+    def audit(self) -> Path:
+        return self.folder / "audit.json"
+
+    @property
+    def is_finished(self) -> bool:
+        # The checkpoint goes last, so a model without one is complete even if files were moved.
+        return self.model.exists() and (self.report.exists() or not self.checkpoint.exists())
+
+    def findings(self) -> list[dict[str, Any]]:
+        return list(json.loads(self.audit.read_bytes())["findings"])
+
+    def check_is_ours(self, recipe: Recipe, data_digest: str) -> None:
+        """The folder must be new, empty, or hold this very run."""
+        if not (self.folder / RUN_FILE).is_file():
+            if self.folder.is_file() or any(map(_is_content, self.folder.glob("*"))):
+                raise RetifuseError(f"{self.folder} is in use and is not a run. {_ELSEWHERE}")
+            return
+        stored = json.loads((self.folder / RUN_FILE).read_bytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise RetifuseError(f"{self.folder} is from a newer retifuse. Upgrade retifuse.")
+        theirs, ours = _flat(Recipe(**stored["recipe"]).as_dict()), _flat(recipe.as_dict())
+        changes = [
+            f"{key} is {theirs.get(key)!r} there, not {ours.get(key)!r}"
+            for key in {**theirs, **ours}
+            if theirs.get(key) != ours.get(key)
+        ]
+        if stored["data"] != data_digest:
+            changes.append("its images, labels or splits differ")
+        if changes:
+            raise RetifuseError(
+                f"{self.folder} holds another run: {'; '.join(changes[:4])}. "
+                f"Repeat its own command to resume it. {_ELSEWHERE}"
+            )
+
+    @contextmanager
+    def claimed(self, recipe: Recipe, data_digest: str) -> Iterator[None]:
+        """Hold the folder against other processes. The system frees the lock after a kill."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / _LOCK_FILE).acquire(blocking=False)
+        except Timeout:
+            raise RetifuseError(f"Another process is training in {self.folder}.") from None
+        with lock:
+            self.check_is_ours(recipe, data_digest)
+            if not self.is_finished:
+                identity = {"data": data_digest, "recipe": recipe.as_dict()}
+                write_json(self.folder / RUN_FILE, {"format_version": FORMAT_VERSION} | identity)
+                with writing(self.folder / RECIPE_FILE) as stream:
+                    stream.write(tomli_w.dumps(recipe.as_dict()))
+            yield
+
+    def abandon(self) -> None:
+        """Free the folder of a run that could not start, so that a corrected command may use it."""
+        if not self.model.exists() and not any(self.checkpoint.glob("*.safetensors")):
+            self.drop_checkpoint()
+            for name in (RECIPE_FILE, RUN_FILE):
+                (self.folder / name).unlink()
+
+    def drop_checkpoint(self) -> None:
+        shutil.rmtree(self.checkpoint, ignore_errors=True)
+
+
+def digest_data(samples: Sequence[Sample]) -> str:
+    """Of contents, labels, patients and splits, in order; moving the data does not change it."""
+
+    def digest(sample: Sample) -> bytes:
+        try:
+            with sample.path.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError:  # the audit reports it
+            content = ""
+        return json.dumps([content, sample.label, sample.patient, sample.split]).encode()
+
+    parts = track(map_in_order(digest, samples), "Checking files", len(samples))
+    return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def _is_content(path: Path) -> bool:
+    return path.name not in (_LOCK_FILE, ".DS_Store") and not path.name.endswith(PARTIAL_SUFFIX)
+
+
+def _flat(value: object, key: str = "") -> dict[str, object]:
+    if not isinstance(value, dict | list):
+        return {key.removeprefix("."): value}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for name, part in parts for k, v in _flat(part, f"{key}.{name}").items()}

@@ -1,0 +1,170 @@
+import pytest
+from drawing import write_table
+
+from retifuse.datasets.classes import DR_GRADES, DR_STAGES
+from retifuse.datasets.labels import ClassMap, derive_classes
+from retifuse.datasets.loader import load_dataset
+from retifuse.errors import RetifuseError
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(b"x")
+
+
+def listing(data):
+    dataset = load_dataset(data)
+    dataset.require_sound()
+    return [(s.path.name, s.label, s.patient, s.split) for s in dataset.samples]
+
+
+def test_class_folders_pass_over_clutter(tmp_path):
+    touch(tmp_path, "b/1.png", "a/visit/2.JPG", "a/._2.JPG", "a/Thumbs.db", "README.txt")
+    touch(tmp_path, ".ipynb_checkpoints/3.png", "__MACOSX/a/4.png", ".DS_Store")
+    assert listing(tmp_path) == [("2.JPG", "a", "", ""), ("1.png", "b", "", "")]
+
+
+@pytest.mark.parametrize(
+    ("root", "beside"),
+    [
+        ("", "notes.txt"),
+        ("OCT2017 /", "oct2017/OCT2017 /train/CNV/CNV-9-9.jpeg"),
+        ("CellData/OCT/", "CellData/chest_xray/train/NORMAL/a.jpeg"),
+        ("download/CellData/OCT/", "download/CellData/chest_xray/train/NORMAL/a.jpeg"),
+    ],
+)
+def test_kermany(tmp_path, root, beside):
+    touch(tmp_path, f"{root}train/CNV/CNV-0123-1.jpeg", f"{root}test/DME/DME-45-2.jpeg", beside)
+    assert listing(tmp_path) == [
+        ("DME-45-2.jpeg", "DME", "45", "test"),
+        ("CNV-0123-1.jpeg", "CNV", "0123", "train"),
+    ]
+
+
+@pytest.mark.parametrize("folders", [("", ""), ("Age-related Macular/", "dataverse_files/")])
+def test_octid(tmp_path, folders):
+    touch(tmp_path, f"{folders[0]}AMRD1.jpeg", f"{folders[1]}NORMAL12.jpeg")
+    assert [row[1] for row in listing(tmp_path)] == ["AMD", "NORMAL"]
+
+
+def test_ddr(tmp_path):
+    root = tmp_path / "DDR-dataset" / "DR_grading"
+    touch(root, "train/007-1.jpg", "train/007-2.jpg", "valid/a.jpg", "test/b.jpg")
+    touch(root.parent, "lesion_segmentation/train/image/007-1.jpg")
+    (root / "train.txt").write_text("007-1.jpg 0\r\n007-2.jpg 5\r\n")
+    (root / "valid.txt").write_text("a.jpg 2\n")
+    (root / "test.txt").write_text("b.jpg 4")
+    dataset, classes = derive_classes(load_dataset(tmp_path), ClassMap(None), DR_STAGES)
+    dataset.require_sound()
+    assert [(s.label, s.split) for s in dataset.samples] == [
+        *zip(classes, ("train", "val", "test"), strict=True)
+    ]
+    assert listing(root / "test.txt") == [("b.jpg", "4", "", "test")]
+
+
+def test_aptos(tmp_path):
+    touch(tmp_path, "train_images/0024cdab0c1e.png", "train_images/7e9458de5707.png")
+    touch(tmp_path, "test_images/1.png")
+    write_table(tmp_path / "test.csv", "id_code", [[1]])
+    write_table(tmp_path / "sample_submission.csv", "id_code,diagnosis", [[1, 0]])
+    write_table(
+        tmp_path / "train.csv", "id_code,diagnosis", [["0024cdab0c1e", 1], ["7e9458de5707", 0]]
+    )
+    expected = [("0024cdab0c1e.png", "1", "", ""), ("7e9458de5707.png", "0", "", "")]
+    assert listing(tmp_path) == listing(tmp_path / "train.csv") == expected
+
+
+def test_eyepacs(tmp_path):
+    touch(tmp_path, "train/10_left.jpeg", "test/1_right.jpeg", "sample/10_left.jpeg")
+    write_table(tmp_path / "trainLabels.csv", "image,level", [["10_left", 0]])
+    assert listing(tmp_path) == [("10_left.jpeg", "0", "10", "")]
+    write_table(tmp_path / "retinopathy_solution.csv", "image,level,Usage", [["1_right", 2, "x"]])
+    assert [(s.patient, s.eye, s.split) for s in load_dataset(tmp_path).samples] == [
+        ("10", "left", "train"),
+        ("1", "right", "test"),
+    ]
+
+
+def test_idrid_whose_splits_reuse_the_same_names(tmp_path):
+    root = tmp_path / "B. Disease Grading"
+    for letter, part, grade in (("a", "Training", 3), ("b", "Testing", 4)):
+        touch(root, f"1. Original Images/{letter}. {part} Set/IDRiD_001.jpg")
+        table = root / "2. Groundtruths" / f"{letter}. IDRiD_Disease Grading_{part} Labels.csv"
+        write_table(
+            table,
+            "Image name,Retinopathy grade,Risk of macular edema ,,",
+            [["IDRiD_001", grade, 0]],
+        )
+    assert [(s.path.parent.name, s.label, s.split) for s in load_dataset(tmp_path).samples] == [
+        ("a. Training Set", "3", "train"),
+        ("b. Testing Set", "4", "test"),
+    ]
+
+
+def test_ids_and_paths_as_people_write_them(tmp_path):
+    touch(tmp_path, "images/007.png", "images/7.png", "images/a.b.JPG", "scans/e\u0301.png")
+    rows = [
+        ["007", "x", "01"],
+        ["7.png", "x", "1"],
+        ["a.b", "y", "n/a"],
+        ["scans\\é.png", "y", "2.0"],
+    ]
+    write_table(tmp_path / "grades.csv", "image,label,patient", rows)
+    assert [(name, patient) for name, _, patient, _ in listing(tmp_path)] == [
+        ("007.png", "01"),
+        ("7.png", "1"),
+        ("a.b.JPG", ""),
+        ("e\u0301.png", "2"),
+    ]
+
+
+def test_all_problems_come_at_once_with_their_rows(tmp_path):
+    touch(tmp_path, *(f"{number}.png" for number in range(20)), "x/twin.png", "y/twin.png")
+    rows = [[number, (0, 1, 2, 4)[number % 4], "train"] for number in range(16)]
+    rows += [
+        ["gone", 0, "val"],
+        [16, 7, "val"],
+        [17, "", "val"],
+        [18, 0, "tset"],
+        ["twin", 0, "val"],
+    ]
+    table = write_table(tmp_path / "labels.csv", "image,label,split", rows)
+    with pytest.raises(RetifuseError) as raised:
+        derive_classes(load_dataset(table), ClassMap(None), DR_GRADES)[0].require_sound()
+    for words in (
+        "row 18: no file for 'gone'",
+        "label '7' is none of NO_DR, MILD, MODERATE, SEVERE, PDR (labels.csv row 19)",
+        "row 20: the label is 'empty'",
+        "row 21: the split is 'tset'",
+        "row 22: 'twin' could be",
+        "no image has the class SEVERE",
+    ):
+        assert words in str(raised.value)
+
+
+def test_an_empty_class_folder_and_loose_images_are_reported(tmp_path):
+    touch(tmp_path, "a/1.png", "b/2.png", "c/notes.txt", "3.png")
+    assert [problem.kind for problem in load_dataset(tmp_path).problems] == [
+        "bad_row",
+        "empty_class",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("labels", "pairs", "expected"),
+    [
+        ("0 1 2 3 4 2.0", {}, "NO_DR NPDR NPDR NPDR PDR NPDR"),
+        ("No_DR Mild Proliferate_DR", {}, "NO_DR NPDR PDR"),
+        ("0 1 2", {}, "0 1 2"),
+        ("cnv Normal NORMAL", {}, "CNV NORMAL NORMAL"),
+        ("glaucoma Glaucoma glaucoma normal", {}, "glaucoma glaucoma glaucoma normal"),
+        ("DR+ DR-", {}, "DR+ DR-"),
+        ("CNV DRUSEN DME NORMAL", {"cnv": "AMD", "drusen": "AMD", "DME": ""}, "AMD AMD NORMAL"),
+    ],
+)
+def test_classes_come_from_the_labels(tmp_path, labels, pairs, expected):
+    touch(tmp_path, "a.png")
+    table = write_table(tmp_path / "t.csv", "image,label", [["a", x] for x in labels.split()])
+    dataset, _ = derive_classes(load_dataset(table), ClassMap(pairs), DR_STAGES)
+    assert [sample.label for sample in dataset.samples] == expected.split()

@@ -1,0 +1,100 @@
+import csv
+import io
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from retifuse.datasets.tables import Columns, read_table
+from retifuse.errors import RetifuseError
+
+cells = st.text("ab01 ,;\"'é眼.-", min_size=1, max_size=8).map(str.strip).filter(bool)
+records = st.lists(st.tuples(cells, cells, cells), min_size=1, max_size=6)
+
+
+def values(rows):
+    return [(row.image, row.label, row.patient) for row in rows]
+
+
+@given(
+    records=records,
+    separator=st.sampled_from(",;\t"),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+    order=st.permutations(range(4)),
+    above=st.sampled_from([[], [["Clinic export, 2026; final"], []]]),
+    heading=st.sampled_from([str.lower, str.upper, " {} ".format]),
+)
+def test_every_dialect_gives_the_same_rows(
+    tmp_path_factory, records, separator, line_end, quoting, encoding, order, above, heading
+):
+    lines = [[*map(heading, ["image", "label", "patient", "notes"])]]
+    lines += [[*record, "seen; twice, no change"] for record in records] + [[""] * 4]
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator=line_end, quoting=quoting)
+    writer.writerows(above + [[line[at] for at in order] for line in lines])
+    path = tmp_path_factory.mktemp("table") / "labels.csv"
+    path.write_bytes(text.getvalue().encode(encoding))
+    rows = read_table(path, Columns())
+    assert values(rows) == records
+    assert rows[0].number == len(above) + 2
+
+
+@given(
+    st.binary(max_size=200),
+    st.sampled_from(["", "image,label\n"]),
+    st.sampled_from(["csv", "xlsx"]),
+)
+def test_any_bytes_give_rows_or_a_message_with_the_file(tmp_path_factory, junk, header, suffix):
+    path = tmp_path_factory.mktemp("junk") / f"labels.{suffix}"
+    path.write_bytes(header.encode() + junk)
+    try:
+        outcome = [row.number > 1 for row in read_table(path, Columns())]
+    except RetifuseError as error:
+        outcome = [str(path) in str(error)]
+    assert all(outcome)
+
+
+def test_a_workbook_keeps_the_zeros_that_it_shows(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("grades")
+    for line in (["Image", "Label", "Patient ID"], [7, 2.0, "0042"], [None], ["008", 0, 43]):
+        sheet.append(line)
+    sheet["A2"].number_format = "000"
+    book.save(tmp_path / "a.xlsx")
+    rows = read_table(tmp_path / "a.xlsx", Columns())
+    assert values(rows) == [("007", "2", "0042"), ("008", "0", "43")]
+    assert [row.number for row in rows] == [2, 4]
+
+
+def test_columns_can_be_named(tmp_path):
+    (tmp_path / "a.tsv").write_text("Bild\tBefund\tlabel\tNr\na\tDME\tx\t01\n")
+    columns = Columns(image="bild", label="Befund", patient="Nr")
+    assert values(read_table(tmp_path / "a.tsv", columns)) == [("a", "DME", "01")]
+
+
+def test_windows_text_in_a_column_that_is_not_used_does_no_harm(tmp_path):
+    (tmp_path / "a.csv").write_bytes("image;label;médecin\na;1;Zoé\n".encode("cp1252"))
+    assert values(read_table(tmp_path / "a.csv", Columns())) == [("a", "1", "")]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "cause"),
+    [
+        (b"", {}, "empty"),
+        (b"picture,finding\na,1", {}, "found: picture, finding.*--image-column"),
+        (b"image,label\na,1", {"patient": "mrn"}, "no column 'mrn'"),
+        (b"image,label,label\na,1,2", {}, "two columns"),
+        (b"image,grade,diagnosis\na,1,2", {}, "--label-column"),
+        (b'image,label,notes\na,1,"oops\nb,2,\nc,0,\n', {}, "quote"),
+        ("image,label\na,sévère".encode("cp1252"), {}, "row 2 is not UTF-8"),
+        ("image,label\na,1".encode("utf-16"), {}, "not UTF-8"),
+    ],
+)
+def test_what_is_ambiguous_names_its_cause(tmp_path, content, columns, cause):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(RetifuseError, match=cause):
+        read_table(tmp_path / "a.csv", Columns(**columns))

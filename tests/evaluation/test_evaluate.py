@@ -1,0 +1,140 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+from device_files import TOMOGRAPHY, dicom, write_dicom
+from drawing import OCT_CLASSES, bscan, fundus, resaved, save
+from PIL import Image
+
+import retifuse
+from retifuse import RetifuseError
+
+
+def read_rows(path):
+    with path.open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def outside(root, **folders):
+    for number, (folder, label) in enumerate(folders.items()):
+        for scan in range(3):
+            save(root / folder / f"{scan}.png", bscan(8000 + 10 * number + scan, label))
+    return root
+
+
+def test_the_runs_own_data_is_scored_on_the_runs_test_split(oct_data, oct_run, shell, tmp_path):
+    result = shell("evaluate", oct_data, "--model", oct_run, "-o", tmp_path)
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    held_out = [row for row in read_rows(oct_run / "split.csv") if row["split"] == "test"]
+    assert [(row["file"], row["truth"]) for row in read_rows(tmp_path / "predictions.csv")] == [
+        (row["image"], row["label"]) for row in held_out
+    ]
+    assert (metrics["n"], metrics["n_patients"], metrics["n_seen_in_training"]) == (16, 8, 0)
+    assert (result.status, metrics["accuracy"], metrics["coverage"]) == (0, 1, 1)
+    assert "1.000 (0.676 to 1.000)" in result.out  # Wilson's, for eight patients
+    assert "1.000 (0.676 to 1.000)" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_training_images_are_never_scored_silently(oct_data, oct_run):
+    everything = retifuse.evaluate(oct_data, oct_run, split="all").metrics
+    assert (everything["n"], everything["n_excluded"]) == (32, 48)
+    with pytest.raises(RetifuseError, match="48 images were left out"):
+        retifuse.evaluate(oct_data, oct_run / "model", split="train")
+    forced = retifuse.evaluate(oct_data, oct_run, split="train", overlap="score").metrics
+    assert forced["n_seen_in_training"] == 48
+    assert "not a test" in forced["notes"][0]
+
+
+def test_a_renamed_copy_and_a_new_scan_of_a_training_patient_are_caught(
+    oct_data, oct_run, tmp_path
+):
+    trained = next(row for row in read_rows(oct_run / "split.csv") if row["split"] == "train")
+    outside(tmp_path, CNV="CNV")
+    pixels = np.asarray(Image.open(oct_data / trained["image"]))
+    save(tmp_path / "CNV" / "copy.png", resaved(pixels, 1.5, 95))
+    save(tmp_path / "CNV" / f"CNV-{trained['patient']}-9.png", bscan(7000, "CNV"))
+    assert retifuse.evaluate(tmp_path, oct_run).metrics["n_excluded"] == 2
+    assert retifuse.evaluate(tmp_path, oct_run, overlap="new-patients").metrics["n_excluded"] == 1
+
+
+def test_a_model_apart_from_its_run_says_that_it_cannot_check(oct_run, tmp_path):
+    model = shutil.copytree(oct_run / "model", tmp_path / "model")
+    metrics = retifuse.evaluate(outside(tmp_path / "data", DME="DME"), model).metrics
+    assert metrics["n_seen_in_training"] is None
+    assert "could not be checked" in metrics["notes"][0]
+
+
+def test_classes_are_matched_by_name_not_by_order(oct_run, tmp_path):
+    (outside(tmp_path, Normal="NORMAL", dme="DME") / "CNV").mkdir()
+    metrics = retifuse.evaluate(tmp_path, oct_run).metrics
+    assert metrics["confusion_matrix"] == np.diag([0, 3, 0, 3]).tolist()
+
+
+def test_an_unknown_class_lists_both_sides(oct_run, tmp_path):
+    with pytest.raises(RetifuseError, match="'AMD' is none of CNV, DME, DRUSEN, NORMAL"):
+        retifuse.evaluate(outside(tmp_path, AMD="CNV", NORMAL="NORMAL"), oct_run)
+    with pytest.raises(RetifuseError, match="--map names CVN"):
+        retifuse.evaluate(tmp_path, oct_run, class_map={"CVN": "AMD"})
+
+
+def test_merged_classes_add_their_probabilities(oct_run, oct_model, shell, tmp_path):
+    data = outside(tmp_path / "data", AMD="DRUSEN", MH="DME", NORMAL="NORMAL")
+    maps = ["--map", "CNV=AMD", "--map", "drusen=AMD", "--map", "MH="]
+    assert shell("evaluate", data, "--model", oct_run, "-o", tmp_path, *maps).status == 0
+    rows = read_rows(tmp_path / "predictions.csv")
+    assert (
+        [row["truth"] for row in rows]
+        == [row["label"] for row in rows]
+        == 3 * ["AMD"] + 3 * ["NORMAL"]
+    )
+    for row in rows:
+        plain = oct_model.predict(data / row["file"])[0].probabilities
+        assert float(row["p_AMD"]) == pytest.approx(plain["CNV"] + plain["DRUSEN"], abs=1e-5)
+
+
+def test_images_without_a_label_are_counted_beside_the_accuracy(oct_run, shell, tmp_path):
+    data = outside(tmp_path / "data", DME="DME")
+    save(data / "DME" / "photo.png", fundus())
+    (data / "DME" / "empty.png").touch()
+    volume = np.stack([bscan(8500 + n, name) for n, name in enumerate(["NORMAL", "DME", "DME"])])
+    write_dicom(data / "DME" / "volume.dcm", dicom(volume, TOMOGRAPHY))
+    result = shell("evaluate", data, "--model", oct_run, "-o", tmp_path)
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert [metrics[key] for key in ("n", "n_rejected", "n_error", "accuracy")] == [6, 1, 1, 1]
+    assert result.status == 1
+    assert "4 (66.7%) got a label" in result.out
+
+
+def test_with_every_image_rejected_nothing_is_defined(dr_run, tmp_path):
+    metrics = retifuse.evaluate(outside(tmp_path / "data", PDR="DME"), dr_run, tmp_path).metrics
+    assert (metrics["n_rejected"], metrics["coverage"], metrics["accuracy"]) == (3, 0, None)
+
+
+def test_grades_bring_kappa_and_referable_dr(dr_data, dr_run):
+    result = retifuse.evaluate(dr_data, dr_run)
+    assert (result.metrics["split"], result.metrics["n"], result.truth[0]) == ("test", 15, "SEVERE")
+    for key in (
+        "quadratic_kappa",
+        "referable_sensitivity",
+        "referable_specificity",
+        "referable_auc",
+    ):
+        low, high = result.metrics["intervals"][key]
+        assert low <= result.metrics[key] <= high
+        assert result.metrics[key] > 0.5
+
+
+def test_class_names_stay_text_in_the_report(oct_run, tmp_path):
+    name = "<script>$x^{$"
+    data = outside(tmp_path / "data", **dict(zip(OCT_CLASSES, OCT_CLASSES, strict=True)))
+    retifuse.evaluate(data, oct_run, tmp_path, class_map={"CNV": name})
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt;" in page
+    assert "<script>" not in page
+
+
+def test_results_never_overwrite_a_run(oct_data, oct_run):
+    with pytest.raises(RetifuseError, match="folder of their own"):
+        retifuse.evaluate(oct_data, oct_run, oct_run)

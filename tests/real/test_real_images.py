@@ -1,0 +1,96 @@
+"""Checks on public images, which are not part of the project."""
+
+import numpy as np
+import pydicom
+import pytest
+from drawing import resaved, save
+
+import retifuse
+from retifuse.datasets.loader import load_dataset
+from retifuse.errors import UnreadableImageError
+from retifuse.images.fundus import crop_to_retina
+from retifuse.images.preprocess import Preprocessing, preprocess
+from retifuse.images.reader import read_scans
+
+
+def pixels_of(path):
+    return read_scans(path)[0].frames[0]
+
+
+def files_of(audit, kind):
+    return [set(finding.files) for finding in audit.findings if finding.kind == kind]
+
+
+def test_the_audit_finds_idrids_copy_across_its_split(shared):
+    audit = retifuse.audit(shared / "idrid")
+    assert {name: sum(row.values()) for name, row in audit.by_split.items()} == {
+        "train": 413,
+        "test": 103,
+    }
+    crossing = files_of(audit, "duplicate_across_splits")
+    assert {"train/IDRiD_118.jpg", "test/IDRiD_064.jpg"} in crossing
+
+
+def test_the_audit_finds_aptos_conflicts_and_its_shortcut(shared):
+    audit = retifuse.audit(shared / "aptos")
+    assert len(files_of(audit, "label_conflict")) >= 20
+    assert any("frame shape" in finding.message for finding in audit.findings)
+
+
+@pytest.mark.parametrize("name", ["kermany", "mexico-oct", "eyepacs"])
+def test_copies_are_found_and_different_eyes_are_not_confused(shared, tmp_path, name):
+    samples = load_dataset(shared / name).samples
+    for sample in samples:
+        link = tmp_path / "all" / sample.patient / sample.path.name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(sample.path)
+    planted = samples[::20]
+    for sample in planted:
+        copy = resaved(pixels_of(sample.path), 0.75, 75)
+        save(tmp_path / "all" / sample.patient / f"copy-{sample.path.stem}.png", copy)
+    groups = files_of(retifuse.audit(tmp_path), "duplicate")
+    assert all(len({file.split("/")[1] for file in group}) == 1 for group in groups)
+    assert sum("copy-" in file for group in groups for file in group) == len(planted)
+
+
+def test_the_crop_holds_on_every_photograph(shared):
+    folders = ("aptos", "idrid", "eyepacs", "fundus-originals")
+    paths = [path for folder in folders for path in (shared / folder).rglob("*.jp*g")]
+    assert len(paths) > 3600
+    for path in paths:
+        photo = pixels_of(path)
+        crop = crop_to_retina(photo)
+        assert crop.sum() > 0.95 * photo.sum(), f"{path} lost some retina"
+        assert np.mean(crop[..., 0] > 0) > 0.75, f"{path} kept some border"
+
+
+def test_no_white_margin_reaches_the_network(shared):
+    settings = Preprocessing(modality="oct", size=84)
+    for path in (shared / "kermany").rglob("*.jpeg"):
+        scan = preprocess(pixels_of(path), settings)
+        assert max(edge.mean() for edge in (scan[0], scan[-1], scan[:, 0], scan[:, -1])) < 110, path
+
+
+def test_heidelberg_samples(shared):
+    pytest.importorskip("eyepy", reason="needs the devices extra")
+    (line,) = read_scans(shared / "device-files" / "Linescan_1.vol")
+    assert (np.shape(line.frames), line.patient, line.eye) == ((1, 496, 768), "01234", "right")
+    (volume,) = read_scans(shared / "device-files" / "test_volume.vol")
+    assert np.shape(volume.frames) == (10, 40, 50)
+
+
+@pytest.mark.parametrize("name", ["e2e_minimized.E2E", "fda_minimized.fda", "fds_minimized.fds"])
+def test_samples_that_cannot_be_read_say_how_to_export(shared, name):
+    with pytest.raises(UnreadableImageError, match=r"export|devices"):
+        read_scans(shared / "device-files" / name)
+
+
+def test_the_scanning_laser_sample_is_turned_away_yet_its_jpeg_lossless_decodes(shared, tmp_path):
+    path = shared / "device-files" / "sample-op.dcm"
+    (scan,) = read_scans(path)
+    assert "scanning laser" in scan.refusal
+    assert (scan.patient, scan.eye) == ("0819", "right")
+    dataset = pydicom.dcmread(path)
+    del dataset.AcquisitionDeviceTypeCodeSequence
+    dataset.save_as(tmp_path / "unmarked")
+    assert pixels_of(tmp_path / "unmarked").shape == (1536, 1536)

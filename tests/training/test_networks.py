@@ -1,0 +1,88 @@
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from retifuse import RetifuseError
+from retifuse.networks.specs import StreamSpec
+from retifuse.networks.streams import Stream
+from retifuse.training.recipe import load_recipe
+from retifuse.training.schedules import learning_rate
+from retifuse.training.stages import build_network
+
+AT_RANDOM = {"streams.0.pretrained": False, "streams.1.pretrained": False}
+
+
+def test_conv_vit_has_the_papers_size():
+    network = build_network(load_recipe("conv-vit", AT_RANDOM), 4)
+    assert [stream.width for stream in network.streams] == [2048, 3 * 3 * 2048, 1024]
+    assert sum(p.numel() for p in network.parameters()) == pytest.approx(92_919_716, rel=0.01)
+
+
+def test_fundus_concat_feeds_2560_features_to_its_mlp():
+    network = build_network(load_recipe("fundus-concat", AT_RANDOM), 3)
+    assert network.head[0].weight.shape == (1024, 2560)
+    # Each stream normalises as its own weights expect.
+    assert [float(s.mean[0, 0]) for s in network.streams] == pytest.approx([0.485 * 255, 127.5])
+
+
+@pytest.mark.parametrize(("backbone", "width"), [("test_vit", 64), ("test_efficientnet", 256)])
+def test_any_timm_backbone_is_a_stream_at_any_size(backbone, width):
+    stream = Stream(StreamSpec(backbone=backbone, pretrained=False, size=64), 96, None)
+    assert stream(torch.zeros(2, 96, 96, 1, dtype=torch.uint8)).shape == (2, width)
+
+
+@pytest.mark.parametrize("name", ["test_resnet.safetensors", "test_resnet/model.safetensors"])
+def test_weights_come_from_the_folder_that_the_user_names(tmp_path, name):
+    original = timm.create_model("test_resnet").state_dict()
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    save_file(original, tmp_path / name)
+    loaded = Stream(StreamSpec(backbone="test_resnet"), 64, tmp_path).backbone.state_dict()
+    assert all(torch.equal(tensor, original[key]) for key, tensor in loaded.items())
+
+
+def test_weights_that_cannot_be_had_are_an_error(tmp_path, monkeypatch):
+    spec = StreamSpec(backbone="test_resnet")
+    with pytest.raises(RetifuseError, match="has no weights for test_resnet"):
+        Stream(spec, 64, tmp_path)
+    save_file({"other": torch.zeros(1)}, tmp_path / "test_resnet.safetensors")
+    with pytest.raises(RetifuseError, match="could not be had"):
+        Stream(spec, 64, tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(RetifuseError, match=r"(?s)from the hub.*--weights DIR"):
+        Stream(spec, 64, None)
+
+
+def test_weights_come_from_the_hub():
+    try:
+        stream = Stream(StreamSpec(backbone="resnet18.a1_in1k"), 64, None)
+    except RetifuseError:
+        pytest.skip("needs the model hub")
+    assert stream.backbone.bn1.num_batches_tracked > 1000
+
+
+def test_a_misspelt_backbone_gets_suggestions():
+    with pytest.raises(RetifuseError, match=r"Closest names: .*resnet50"):
+        Stream(StreamSpec(backbone="resnt50"), 64, None)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"training.epoch": 3}, "training.epoch: There is no such setting"),
+        ({"training.batch_size": 1}, r"batch_size: .*2 \(given: 1\)"),
+        ({"split.train": 0.5}, "add up to 1"),
+        ({"fusion.method": "mean"}, "'concat' or 'sum'"),
+        ({"streams.7.pool": "average"}, "no place for"),
+    ],
+)
+def test_a_wrong_setting_names_its_key_and_rule(overrides, message):
+    with pytest.raises(RetifuseError, match=message):
+        load_recipe("conv-vit", overrides)
+
+
+def test_the_fundus_rate_falls_tenfold_after_each_rise_of_the_loss():
+    settings, losses = load_recipe("fundus-concat").training, [0.9, 0.5, 0.6, 0.4, 0.45]
+    rates = [learning_rate(settings, 0, losses[:epoch]) for epoch in range(6)]
+    assert rates == pytest.approx([1e-3, 1e-3, 1e-3, 1e-4, 1e-4, 1e-5])

@@ -1,0 +1,192 @@
+import csv
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from device_files import TOMOGRAPHY, dicom, write_dicom
+from drawing import bscan, fundus, oct_folders, save
+from filelock import FileLock
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+import retifuse
+from retifuse import RetifuseError
+from retifuse.images.preprocess import preprocess
+from retifuse.images.reader import read_scans
+from retifuse.training import checkpoints, hardware, loop
+from retifuse.training.recipe import load_recipe
+from retifuse.training.stages import build_network
+
+CNN_AND_VIT = {
+    "streams": [
+        {"backbone": "test_resnet", "pretrained": False, "pool": "flatten"},
+        {"backbone": "small-vit", "size": 24, "vit": {"depth": 1, "width": 8, "mlp": [8]}},
+    ],
+    "fusion": {"method": "sum", "width": 16},
+    "head": {"hidden": [16], "dropout": 0.3, "blocks": [[8]]},
+    "training.epochs": 2,
+    "training.batch_size": 16,
+}
+
+
+def read_rows(path):
+    with path.open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def same_weights(first, second):
+    one, other = (load_file(run / "model" / "weights.safetensors") for run in (first, second))
+    return all(torch.equal(one[name], other[name]) for name in one)
+
+
+def assert_onnx_agrees_with_pytorch(run, path):
+    model, recipe = retifuse.load(run), load_recipe(run / "recipe.toml")
+    network = build_network(recipe, len(model.classes)).eval()
+    checkpoints.load_weights(run / "model" / "weights.safetensors", network)
+    pixels = preprocess(read_scans(path)[0].frames[0], recipe.preprocessing)
+    expected = network(torch.from_numpy(pixels[None])).softmax(1)[0].tolist()
+    assert list(model.predict(path)[0].probabilities.values()) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_finished_run(oct_run):
+    assert {path.name for path in oct_run.glob("[!.]*")} == {
+        *"model recipe.toml split.csv history.csv report.html audit.json run.json ledger.npz".split()
+    }
+    history = read_rows(oct_run / "history.csv")
+    assert len(history) == 40
+    assert float(history[-1]["train_loss"]) < float(history[0]["train_loss"]) / 10
+
+
+def test_pytorch_and_onnx_agree_from_the_file_on(oct_run, dr_run, tmp_path):
+    assert_onnx_agrees_with_pytorch(oct_run, save(tmp_path / "scan.jpg", bscan(7, "DME")))
+    assert_onnx_agrees_with_pytorch(dr_run, save(tmp_path / "photo.jpg", fundus(99, 2)))
+
+
+def test_the_weights_of_the_lowest_validation_loss_are_kept(dr_data, dr_run):
+    result = retifuse.evaluate(dr_data, dr_run, split="val")
+    pairs = zip(result.predictions, result.truth, strict=True)
+    loss = -np.mean([np.log(row.probabilities[truth]) for row, truth in pairs])
+    losses = [float(row["val_loss"]) for row in read_rows(dr_run / "history.csv")]
+    assert loss == pytest.approx(min(losses), abs=1e-3)
+    assert min(losses) < losses[-1] - 1e-3
+
+
+@pytest.mark.parametrize(("tuning", "stages"), [("joint", 1), ("separate", 3)])
+def test_stopping_at_any_step_changes_nothing(
+    oct_data, tiny_recipe, tmp_path, monkeypatch, tuning, stages
+):
+    options = {"recipe": tiny_recipe, "overrides": CNN_AND_VIT | {"training.tuning": tuning}}
+    whole = retifuse.train(oct_data, tmp_path / "whole", device="cpu", **options).folder
+    save_checkpoint = checkpoints.save_checkpoint
+
+    def save_and_stop(*arguments):
+        save_checkpoint(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr(checkpoints, "save_checkpoint", save_and_stop)
+        for _ in range(stages * 2 * 3):
+            with pytest.raises(KeyboardInterrupt):
+                retifuse.train(oct_data, tmp_path / "broken", device="cpu", **options)
+    broken = retifuse.train(oct_data, tmp_path / "broken", device="cpu", **options).folder
+
+    assert same_weights(whole, broken)
+    losses = [[row["train_loss"] for row in read_rows(r / "history.csv")] for r in (whole, broken)]
+    assert losses[0] == losses[1]
+    assert len(losses[0]) == 2 * stages
+    assert_onnx_agrees_with_pytorch(whole, save(tmp_path / "scan.png", bscan(7)))
+
+
+def test_the_same_command_resumes_after_a_kill(oct_data, oct_run, tiny_recipe, shell, tmp_path):
+    arguments = ["train", oct_data, "-o", tmp_path, "--recipe", tiny_recipe]
+    with subprocess.Popen([sys.executable, "-m", "retifuse", *arguments]) as process:
+        while process.poll() is None and not (tmp_path / "checkpoint/stage-0.safetensors").exists():
+            time.sleep(0.01)
+        process.kill()
+    assert "has not finished" in shell("info", tmp_path).err
+    result = shell(*arguments)
+    assert result.status == 0
+    assert "Resuming" in result.err
+    if hardware.pick_device(None).type == "cpu":
+        assert same_weights(oct_run, tmp_path)
+
+
+def test_nothing_is_ever_overwritten(oct_data, oct_run, tiny_recipe, shell, tmp_path):
+    def contents():
+        return {path: path.stat().st_mtime_ns for path in oct_run.rglob("*")}
+
+    def train(data, folder, *more):
+        return shell("train", data, "-o", folder, "--recipe", tiny_recipe, *more)
+
+    before = contents()
+    moved = shutil.copytree(oct_data, tmp_path / "moved")
+    assert "already finished" in train(moved, oct_run).err
+    assert "training.seed is 0 there, not 1" in train(oct_data, oct_run, "--seed", 1).err
+    save(moved / "CNV" / "CNV-0-1.png", bscan(5555, "CNV"))
+    assert "images, labels or splits differ" in train(moved, oct_run).err
+    assert train(oct_data, moved).status == 2
+    assert contents() == before
+    assert not (moved / "run.json").exists()
+
+
+def test_two_processes_cannot_share_a_run(oct_data, tiny_recipe, tmp_path):
+    with FileLock(tmp_path / ".lock"), pytest.raises(RetifuseError, match="Another process"):
+        retifuse.train(oct_data, tmp_path, recipe=tiny_recipe)
+
+
+def test_leaks_and_unreadable_files_stay_out_and_are_named(tiny_recipe, shell, tmp_path):
+    data, run = tmp_path / "data", tmp_path / "run"
+    oct_folders(data / "train", patients=4)
+    oct_folders(data / "test", patients=1, first=50)
+    shutil.copy(data / "test/DME/DME-150-1.png", data / "train/DME/copy.png")
+    save(data / "train/CNV/CNV-50-9.png", bscan(4444, "CNV"))
+    (data / "train/CNV/empty.png").touch()
+    settings = ["--epochs", 1, "--set", "training.tuning=frozen"]
+    result = shell("train", data, "-o", run, "--recipe", tiny_recipe, *settings)
+    parts = {row["image"]: row["split"] for row in read_rows(run / "split.csv")}
+    assert parts["train/DME/copy.png"] == parts["train/CNV/CNV-50-9.png"] == "leaking"
+    assert (result.status, parts["train/CNV/empty.png"]) == (1, "unreadable")
+    assert all((part == "test") == name.startswith("test") for name, part in parts.items())
+    for text in (result.err, (run / "report.html").read_text(encoding="utf-8")):
+        assert "2 images left the training side" in text
+
+
+def test_a_run_that_could_not_start_does_not_hold_its_folder(tiny_recipe, tmp_path):
+    data = oct_folders(tmp_path / "data", patients=3, scans=1)
+    write_dicom(data / "DME" / "volume", dicom(np.stack([bscan(1), bscan(2)]), TOMOGRAPHY))
+    with pytest.raises(RetifuseError, match="hold several: DME/volume"):
+        retifuse.train(data, tmp_path / "run", recipe=tiny_recipe)
+    assert not list((tmp_path / "run").glob("[!.]*"))
+
+
+@given(st.integers(2, 500), st.integers(2, 70))
+def test_no_batch_holds_a_single_image(count, size):
+    batches = loop.batches(np.arange(count), size)
+    assert np.concatenate(batches).tolist() == list(range(count))
+    assert all(2 <= len(batch) <= max(size, 3) for batch in batches)
+
+
+def test_bfloat16_trains(oct_data, tiny_recipe, tmp_path):
+    overrides = {"training.precision": "bfloat16", "training.epochs": 4}
+    run = retifuse.train(oct_data, tmp_path, recipe=tiny_recipe, overrides=overrides, device="cpu")
+    losses = [float(row["train_loss"]) for row in read_rows(tmp_path / "history.csv")]
+    assert losses[-1] < losses[0]
+    assert retifuse.info(run).provenance.precision == "bfloat16"
+
+
+@pytest.mark.parametrize(("seconds", "precision"), [((2, 1), "bfloat16"), ((1, 0.9), "float32")])
+def test_a_cpu_uses_bfloat16_where_it_is_faster_and_sticks_to_that(
+    tmp_path, monkeypatch, seconds, precision
+):
+    timings = iter(seconds)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(hardware, "_step_seconds", lambda *_: next(timings))
+    subject = (torch.device("cpu"), torch.nn.Linear(2, 2), torch.zeros(2, 2))
+    assert [hardware.pick_precision(*subject) for _ in range(2)] == [precision] * 2
