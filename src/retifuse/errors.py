@@ -16,17 +16,13 @@ class RejectedImageError(RetifuseError):
     """A sound file that holds nothing a model could judge."""
 
 
-class MissingExtraError(RetifuseError):
-    """An optional dependency is not installed."""
-
-
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Turn a failed import inside the block into the command that installs it."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise MissingExtraError(
-            f"{purpose} needs {error.name}, which is not installed. "
+        raise RetifuseError(
+            f"{purpose} needs {str(error.name).partition('.')[0]}, which is not installed. "
             f'In the retifuse folder, run: pip install ".[{extra}]"'
         ) from error

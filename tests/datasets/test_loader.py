@@ -119,6 +119,12 @@ def test_ids_and_paths_as_people_write_them(tmp_path):
     ]
 
 
+def test_saved_predictions_are_not_taken_for_labels(tmp_path):
+    touch(tmp_path, "a/1.png", "b/2.png")
+    write_table(tmp_path / "out.csv", "file,status,label,confidence", [["a/1.png", "ok", "b", 1]])
+    assert [row[1] for row in listing(tmp_path)] == ["a", "b"]
+
+
 def test_all_problems_come_at_once_with_their_rows(tmp_path):
     touch(tmp_path, *(f"{number}.png" for number in range(20)), "x/twin.png", "y/twin.png")
     rows = [[number, (0, 1, 2, 4)[number % 4], "train"] for number in range(16)]

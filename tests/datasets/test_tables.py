@@ -89,7 +89,7 @@ def test_windows_text_in_a_column_that_is_not_used_does_no_harm(tmp_path):
         (b"image,label\na,1", {"patient": "mrn"}, "no column 'mrn'"),
         (b"image,label,label\na,1,2", {}, "two columns"),
         (b"image,grade,diagnosis\na,1,2", {}, "--label-column"),
-        (b'image,label,notes\na,1,"oops\nb,2,\nc,0,\n', {}, "quote"),
+        (b'image,label,notes\na,1,"oops\nb,2,\nc,0,\n', {}, "row 2 has a stray or unclosed quote"),
         ("image,label\na,sévère".encode("cp1252"), {}, "row 2 is not UTF-8"),
         ("image,label\na,1".encode("utf-16"), {}, "not UTF-8"),
     ],

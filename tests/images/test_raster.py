@@ -107,7 +107,7 @@ def test_exif_rotation_is_applied_once(tmp_path, name, orientation, stored):
     exif = Image.Exif()
     exif[0x0112] = orientation
     path = save(tmp_path / name, stored, exif=exif, lossless=True)
-    with Image.open(path) as image:
+    with path.open("rb") as file, Image.open(file) as image:
         for source in (path, image):
             assert np.abs(to_grey(pixels_of(source)) - GREY.astype(int)).mean() < 3
 

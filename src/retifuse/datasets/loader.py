@@ -1,7 +1,6 @@
 """Opening DATA, whichever of its forms it has."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from retifuse.datasets.dataset import Dataset
@@ -46,24 +45,32 @@ def _from_directory(source: Path, columns: Columns) -> Dataset:
         for path in sorted(source.iterdir())
         if path.suffix.casefold() in TABLE_SUFFIXES and path.is_file() and not is_clutter(path.name)
     ]
-    if named := [path for path in tables if path.stem.casefold() == "labels"]:
-        with suppress(NoHeaderError):  # a labels.txt often just lists the class names
-            return _only([from_table(path, columns) for path in named])
+    # A labels.txt often just lists the class names.
+    if named := [p for p in tables if p.stem.casefold() == "labels" and p.suffix != ".txt"]:
+        return _only([from_table(path, columns) for path in named])
     for folder in _shallow_folders(source):
         if dataset := from_public_tables(source, folder, columns):
             return dataset
-    by_folders = from_folders(source)
-    if len({sample.label for sample in by_folders.samples}) > 1 and columns == Columns():
-        return by_folders
+    # A table outranks folder names, which may as well be patients or visits.
     datasets, refusals = [], []
     for path in tables:
         try:
-            datasets.append(from_table(path, columns))
+            datasets += [] if _holds_predictions(path) else [from_table(path, columns)]
         except NoHeaderError as error:
             refusals += [] if path.suffix.casefold() == ".txt" else [error]
-    if refusals and not datasets:
+    if datasets:
+        return _only(datasets)
+    by_folders = from_folders(source)
+    has_classes = len({sample.label for sample in by_folders.samples}) > 1
+    if refusals and (columns != Columns() or not has_classes):
         raise refusals[0]
-    return _only(datasets) if datasets else by_folders
+    return by_folders
+
+
+def _holds_predictions(path: Path) -> bool:
+    """A model's own answers have `file` and `label` columns too, and are no truth."""
+    with path.open("rb") as file:
+        return b"confidence" in (head := file.readline(200)) and b"status" in head
 
 
 def _only(datasets: list[Dataset]) -> Dataset:

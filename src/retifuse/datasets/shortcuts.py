@@ -18,23 +18,24 @@ def describe_shortcuts(survey: Survey, groups: Indices) -> Iterator[str]:
     classes, labels = np.unique([survey.samples[i].label for i in read], return_inverse=True)
     if len(classes) < 2:
         return
-    properties = {
-        "picture size": ["{} x {}".format(*fact.size) for fact in facts],
-        "rough picture size": [
-            f"about {2 ** round(np.log2(np.prod(fact.size)) / 2)} a side" for fact in facts
+    properties = {  # the ways to tell each one apart; the most telling is reported
+        "picture size": [
+            ["{} x {}".format(*fact.size) for fact in facts],
+            [f"about {2 ** round(np.log2(fact.size).mean())} a side" for fact in facts],
         ],
-        "file type": [survey.samples[index].path.suffix.lower() or "none" for index in read],
-        "colour": ["colour" if survey.appearances.is_colour[index] else "grey" for index in read],
-        "frame shape": [f"{round(fact.surround_share * 20) * 5} % black" for fact in facts],
+        "file type": [[survey.samples[index].path.suffix.lower() or "none" for index in read]],
+        "colour": [["colour" if survey.appearances.is_colour[i] else "grey" for i in read]],
+        "frame shape": [[f"{round(fact.surround_share * 20) * 5} % black" for fact in facts]],
     }
     halves = np.random.default_rng(0).integers(2, size=groups.max() + 1)[groups[read]]
     chance = 1 / len(classes)
     independent = [len(set(groups[read][labels == label])) for label in range(len(classes))]
     noise = np.sqrt(sum(chance * (1 - chance) / count for count in independent)) / len(classes)
     bar = chance + max(_MIN_GAIN * (1 - chance), _MIN_STANDARD_ERRORS * noise)
-    for name, values in properties.items():
-        kinds, codes = np.unique(values, return_inverse=True)
-        score = _balanced_accuracy(codes, labels, halves)
+    for name, ways in properties.items():
+        coded = [np.unique(values, return_inverse=True) for values in ways]
+        scores = [_balanced_accuracy(codes, labels, halves) for _, codes in coded]
+        score, (kinds, codes) = max(scores), coded[np.argmax(scores)]
         if score < bar:
             continue
         counts = _cross_table(codes, labels, (len(kinds), len(classes)))

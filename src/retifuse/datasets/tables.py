@@ -8,6 +8,7 @@ import zipfile
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from retifuse.datasets.classes import name_key
 from retifuse.errors import RetifuseError
@@ -54,21 +55,7 @@ class NoHeaderError(RetifuseError):
 
 
 def read_table(path: Path, columns: Columns) -> list[Row]:
-    is_workbook = path.suffix.casefold() == ".xlsx"
-    readings = _sheets(path) if is_workbook else _splittings(_text(path), path)
-    tables = [
-        (name, cells, header)
-        for name, cells in readings.items()
-        if (header := _find_header(cells, columns)) is not None
-    ]
-    if not tables:
-        raise _no_header(path, readings, columns)
-    if is_workbook and len(tables) > 1:
-        raise RetifuseError(
-            f"{path} has labels on several sheets ({', '.join(name for name, *_ in tables)}). "
-            "Put them on one, with a split column if you need it."
-        )
-    _, cells, header = tables[0]
+    cells, header = (_sheet if path.suffix.casefold() == ".xlsx" else _delimited)(path, columns)
     places = _places(cells[header], columns)
     _check_header(path, cells[header], places, columns)
     rows = []
@@ -95,20 +82,41 @@ def _text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace")
 
 
-def _splittings(text: str, path: Path) -> dict[str, Cells]:
-    """The text cut by each separator that spreadsheets use; only one will show a header."""
-    used = [separator for separator in ",;\t|" if separator in text[:20_000]] or [","]
-    try:
-        return {
-            separator: list(
-                csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-            )
-            for separator in used
-        }
-    except csv.Error as error:
+def _delimited(path: Path, columns: Columns) -> tuple[Cells, int]:
+    """The separator is the one under which a header appears."""
+    text, tops = _text(path), []
+    for separator in ",;\t|":
+        dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
+        top = list(islice(csv.reader(io.StringIO(text[:100_000]), **dialect), _HEADER_WITHIN))
+        if (header := _find_header(top, columns)) is None:
+            tops.append(top)
+            continue
+        cells: Cells = []
+        try:
+            cells.extend(csv.reader(io.StringIO(text), strict=True, **dialect))
+        except csv.Error as error:
+            raise RetifuseError(
+                f"{path} row {len(cells) + 1} has a stray or unclosed quote ({error}). Correct it."
+            ) from error
+        return cells, header
+    raise _no_header(path, tops, columns)
+
+
+def _sheet(path: Path, columns: Columns) -> tuple[Cells, int]:
+    sheets = _sheets(path)
+    tables = {
+        name: (cells, header)
+        for name, cells in sheets.items()
+        if (header := _find_header(cells, columns)) is not None
+    }
+    if not tables:
+        raise _no_header(path, list(sheets.values()), columns)
+    if len(tables) > 1:
         raise RetifuseError(
-            f"{path} is not a table ({error}). Look for an unclosed quote, or save it as CSV again."
-        ) from error
+            f"{path} has labels on several sheets ({', '.join(tables)}). "
+            "Put them on one, with a split column if you need it."
+        )
+    return tables.popitem()[1]
 
 
 def _sheets(path: Path) -> dict[str, Cells]:
@@ -179,8 +187,8 @@ def _check_header(path: Path, header: list[str], places: dict[str, int], columns
         )
 
 
-def _no_header(path: Path, readings: dict[str, Cells], columns: Columns) -> NoHeaderError:
-    lines = (line for cells in readings.values() for line in islice(cells, _HEADER_WITHIN))
+def _no_header(path: Path, readings: list[Cells], columns: Columns) -> NoHeaderError:
+    lines = (line for cells in readings for line in islice(cells, _HEADER_WITHIN))
     widest = [cell for cell in max(lines, key=len, default=[]) if cell.strip()]
     if not widest:
         return NoHeaderError(f"{path} is empty. Export the table again.")

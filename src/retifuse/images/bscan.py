@@ -22,7 +22,7 @@ def clean_bscan(pixels: Pixels, size: int) -> Pixels:
     scan[:2] = scan[-2:] = scan[:, :2] = scan[:, -2:] = 0  # slivers too thin to stay white
     _erase_corner_marks(scan, pixels)
     small = resize(scan, size, size)
-    if np.ptp(small) < 4:
+    if np.ptp(small[1:-1, 1:-1]) < 4 or np.ptp(pixels) < 4:
         raise RejectedImageError("no retina found: the scan is blank; export or retake it")
     # Raising all to the noise floor makes the erased parts look like any other background.
     floor = np.uint8(np.percentile(small[small > 0], 25))

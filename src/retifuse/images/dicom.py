@@ -68,7 +68,10 @@ def read_dicom(path: Path) -> Scan:
     count = int(str(dataset.get("NumberOfFrames") or 1).split("\0")[0])
     limits.check_dimensions(*size, count)
     _check_encoding(dataset)
-    frames = to_frames(list(_decode(dataset)), bits=_declared_bits(dataset))
+    stack = list(_decode(dataset))
+    if any(frame.min() < 0 for frame in stack):  # signed, so black is the lowest value there is
+        stack = [frame + np.int32(2 ** (dataset.BitsStored - 1)) for frame in stack]
+    frames = to_frames(stack, bits=_declared_bits(dataset))
     if len(frames) < count:
         raise UnreadableImageError(
             f"the DICOM file is truncated, with {len(frames)} of {count} frames; export it again"
@@ -80,7 +83,8 @@ def read_dicom(path: Path) -> Scan:
 
 def _modality(dataset: Dataset) -> Modality | None:
     sop_class = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
-    if not sop_class:
+    is_whole = sop_class == uid.MediaStorageDirectoryStorage or "SOPInstanceUID" in dataset
+    if not sop_class or not (is_whole or "PixelData" in dataset):
         raise UnreadableImageError("the DICOM file is damaged or truncated; export it again")
     if sop_class not in _MODALITY_OF_CLASS:
         raise RejectedImageError(f"this DICOM object is {uid.UID(sop_class).name}; {_WANTED}")
@@ -137,12 +141,8 @@ def _is_jpeg_2000(pixel_data: bytes) -> bool:
 
 def _declared_bits(dataset: Dataset) -> int | None:
     """Many devices declare all 16 bits and fill 12, so only a smaller figure is trusted."""
-    is_plain = dataset.PhotometricInterpretation != "PALETTE COLOR" and not _is_signed(dataset)
+    is_plain = dataset.PhotometricInterpretation != "PALETTE COLOR"
     return int(dataset.BitsStored) if is_plain and 8 < dataset.BitsStored < 16 else None
-
-
-def _is_signed(dataset: Dataset) -> bool:
-    return bool(dataset.get("PixelRepresentation"))
 
 
 def _decode(dataset: Dataset) -> Iterator[NDArray[Any]]:

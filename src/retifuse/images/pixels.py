@@ -34,7 +34,7 @@ def to_frames(stack: list[NDArray[Any]], bits: int | None = None) -> list[Pixels
 def _bits_in_use(stack: list[NDArray[Any]], peak: int) -> int:
     """Files rarely say that only 12 of their 16 bits are used, so the brightest pixel tells."""
     fitting = [bits for bits in SENSOR_DEPTHS if peak < 2**bits]
-    for bits in fitting:
+    for bits in reversed(fitting):
         # A dark 8-bit picture that was widened gives itself away by its even steps.
         if any(_on_steps(stack, step) for step in (2 ** (bits - 8), (2**bits - 1) / 255)):
             return bits

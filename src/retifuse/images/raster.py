@@ -6,12 +6,12 @@ from typing import Any
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from retifuse.errors import UnreadableImageError
 from retifuse.images import limits
 from retifuse.images.pixels import to_frames
-from retifuse.images.scan import Scan
+from retifuse.images.scan import Pixels, Scan
 
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA", "I", "I;16", "I;16L", "I;16B", "F")
@@ -19,25 +19,29 @@ _PLAIN_MODES = ("L", "LA", "RGB", "RGBA", "I", "I;16", "I;16L", "I;16B", "F")
 
 def read_raster(path: Path, min_side: int) -> Scan:
     """A large JPEG is decoded at 1/2, 1/4 or 1/8 scale, but never below `min_side`."""
-    try:
-        image = Image.open(path, formats=FORMATS)
-    except Image.DecompressionBombError as error:
-        raise limits.too_many_pixels("too many") from error
-    with image:
-        size = image.size
-        pages = _pages(image)
+    # Given a path, Pillow maps an uncompressed TIFF and scrambles it if it is stored rotated.
+    with path.open("rb") as file:
+        try:
+            image = Image.open(file, formats=FORMATS)
+        except Image.DecompressionBombError as error:
+            raise limits.too_many_pixels("too many") from error
+        except UnidentifiedImageError as error:
+            raise OSError("its header cannot be read") from error
+        size, pages = image.size, _pages(image)
         image.draft(None, (min_side, min_side))
-        stack = []
+        frames = []
         for page in pages:
             image.seek(page)
-            stack.append(_read_deep_colour(path, page) if _is_deep_colour(image) else _array(image))
-    return Scan(frames=to_frames(stack), size=size)
+            frames.append(
+                _read_deep_colour(path, page) if _is_deep_colour(image) else _array(image)
+            )
+        return Scan(frames=_white_up(to_frames(frames), image), size=size)
 
 
 def read_pil(image: Image.Image) -> Scan:
     """The current frame of a picture that the caller opened."""
     limits.check_dimensions(*image.size)
-    return Scan(frames=to_frames([_array(image)]), size=image.size)
+    return Scan(frames=_white_up(to_frames([_array(image)]), image), size=image.size)
 
 
 def read_array(array: NDArray[Any]) -> Scan:
@@ -85,6 +89,14 @@ def _array(image: Image.Image) -> NDArray[Any]:
     if image.mode not in _PLAIN_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     return np.asarray(image)
+
+
+def _white_up(frames: list[Pixels], image: Image.Image) -> list[Pixels]:
+    """Pillow inverts a TIFF whose zero is white only if it has 8 bits."""
+    is_deep_tiff = image.format == "TIFF" and image.mode.startswith("I;16")
+    if is_deep_tiff and image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0:
+        return [np.invert(frame) for frame in frames]
+    return frames
 
 
 def _is_deep_colour(image: Image.Image) -> bool:

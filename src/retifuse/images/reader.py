@@ -32,8 +32,8 @@ def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
         if isinstance(source, Image.Image):
             return [raster.read_pil(source)]
         return _read_file(Path(source), min_side)
-    except RetifuseError:
-        raise
+    except RetifuseError as error:  # a missing extra, too, stops only this one file
+        raise UnreadableImageError(str(error)) from error
     except (FileNotFoundError, PermissionError) as error:
         raise UnreadableImageError(f"{error.strerror}; check the path and its rights") from error
     except MemoryError as error:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from torch import nn
 
 from retifuse.errors import RetifuseError
@@ -19,18 +20,34 @@ def create_backbone(spec: StreamSpec, size: int, weights: Path | None) -> nn.Mod
         options["img_size"] = size
     if not spec.pretrained:
         return timm.create_model(spec.backbone, pretrained=False, **options)
-    if weights:
-        file = _weights_file(weights, spec.backbone)
-        options["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": False}
+    if not weights:
+        return _pretrained(spec.backbone, "the hub", options)
+
+    # timm lets keys go missing without a word, so see what an untrained twin still shares.
+    file = _weights_file(weights, spec.backbone)
+    with torch.random.fork_rng(devices=[]):
+        untrained = timm.create_model(spec.backbone, pretrained=False, **options).state_dict()
+    options["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": False}
+    backbone = _pretrained(spec.backbone, str(file), options)
+    for name, tensor in backbone.named_parameters():
+        if tensor.ndim > 1 and tensor.std() > 0 and torch.equal(tensor, untrained[name]):
+            raise _unavailable(spec.backbone, str(file), f"it has no {name}")
+    return backbone
+
+
+def _pretrained(name: str, source: str, options: dict[str, Any]) -> nn.Module:
     try:
-        return timm.create_model(spec.backbone, pretrained=True, **options)
+        return timm.create_model(name, pretrained=True, **options)
     except Exception as error:  # the hub client, the file system and timm each raise their own
-        cause = " ".join(str(error).split())[:300]
-        raise RetifuseError(
-            f"The weights of {spec.backbone} could not be had from {weights or 'the hub'}: {cause}"
-            f"\nDownload model.safetensors from huggingface.co/timm/{spec.backbone}, save it as "
-            f"DIR/{spec.backbone}.safetensors, and pass --weights DIR."
-        ) from error
+        raise _unavailable(name, source, " ".join(str(error).split())[:300]) from error
+
+
+def _unavailable(name: str, source: str, cause: str) -> RetifuseError:
+    return RetifuseError(
+        f"The weights of {name} could not be had from {source}: {cause}\n"
+        f"Download model.safetensors from huggingface.co/timm/{name}, save it as "
+        f"DIR/{name}.safetensors, and pass --weights DIR."
+    )
 
 
 def _default_config(name: str) -> Any:
