@@ -49,7 +49,9 @@ def test_copies_are_found_and_different_eyes_are_not_confused(shared, tmp_path, 
         copy = resaved(pixels_of(sample.path), 0.75, 75)
         save(tmp_path / "all" / sample.patient / f"copy-{sample.path.stem}.png", copy)
     groups = files_of(retifuse.audit(tmp_path), "duplicate")
-    assert all(len({file.split("/")[1] for file in group}) == 1 for group in groups)
+    for group in groups:  # the second clinic has a few files twice, under two patients
+        originals = {(tmp_path / file).read_bytes() for file in group if "copy-" not in file}
+        assert len(originals) == 1, group
     assert sum("copy-" in file for group in groups for file in group) == len(planted)
 
 
@@ -77,6 +79,7 @@ def test_heidelberg_samples(shared):
     assert (np.shape(line.frames), line.patient, line.eye) == ((1, 496, 768), "01234", "right")
     (volume,) = read_scans(shared / "device-files" / "test_volume.vol")
     assert np.shape(volume.frames) == (10, 40, 50)
+    assert 100 < np.mean(volume.frames) < 155  # noise, stored as grey levels
 
 
 @pytest.mark.parametrize("name", ["e2e_minimized.E2E", "fda_minimized.fda", "fds_minimized.fds"])

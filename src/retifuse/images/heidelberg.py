@@ -4,14 +4,16 @@ import struct
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from eyepy.core.utils import from_e2e_intensity, from_vol_intensity
 from eyepy.io.he.e2e_format import TypesEnum
 from eyepy.io.he.e2e_reader import HeE2eReader
 from eyepy.io.he.vol_reader import HeVolReader
+from numpy.typing import NDArray
 
 from retifuse.errors import UnreadableImageError
 from retifuse.images import limits
-from retifuse.images.scan import Scan, parse_eye
+from retifuse.images.scan import Pixels, Scan, parse_eye
 
 _CIRCLE = 2  # of the scan patterns
 _CIRCLE_REFUSAL = "this is a circle scan around the optic disc; give scans of the macula"
@@ -25,13 +27,20 @@ def read_vol(path: Path) -> Scan:
     is_circle = vol.scan_pattern == _CIRCLE
     patient = vol.patient_id.strip()
     return Scan(
-        frames=[] if is_circle else [from_vol_intensity(scan.data.copy()) for scan in vol.bscans],
+        frames=[] if is_circle else [_displayed(scan.data) for scan in vol.bscans],
         size=(width, height),
         patient="" if patient == "unknown" else patient,
         eye=parse_eye(vol.scan_position),
         modality="oct",
         refusal=_CIRCLE_REFUSAL if is_circle else "",
     )
+
+
+def _displayed(scan: NDArray[np.float32]) -> Pixels:
+    """HEYEX stores reflectivity from 0 to 1; other writers store grey levels."""
+    if 1 < np.median(scan) <= scan.max() <= 255:
+        return scan.astype(np.uint8)
+    return np.asarray(from_vol_intensity(scan.copy()))
 
 
 def read_e2e(path: Path) -> list[Scan]:
