@@ -119,6 +119,15 @@ def test_ids_and_paths_as_people_write_them(tmp_path):
     ]
 
 
+def test_a_patient_stays_one_however_a_spreadsheet_shows_the_number(tmp_path):
+    touch(tmp_path, "a.png")
+    forms = ["10009", "10009.0", '"10,009"', "10.009", "10\u00a0009", "1.0009E+04"]
+    rows = [["a", "x", form] for form in (*forms, "0010009", "12e45", "1.23457E+11")]
+    dataset = load_dataset(write_table(tmp_path / "t.csv", "image,label,patient", rows))
+    assert [sample.patient for sample in dataset.samples] == ["10009"] * 6 + ["0010009", "12e45"]
+    assert "row 10: a spreadsheet has rounded" in dataset.problems[0].message
+
+
 def test_saved_predictions_are_not_taken_for_labels(tmp_path):
     touch(tmp_path, "a/1.png", "b/2.png")
     write_table(tmp_path / "out.csv", "file,status,label,confidence", [["a/1.png", "ok", "b", 1]])
@@ -141,7 +150,7 @@ def test_all_problems_come_at_once_with_their_rows(tmp_path):
     for words in (
         "row 18: no file for 'gone'",
         "label '7' is none of NO_DR, MILD, MODERATE, SEVERE, PDR (labels.csv row 19)",
-        "row 20: the label is 'empty'",
+        "row 20: the label is empty",
         "row 21: the split is 'tset'",
         "row 22: 'twin' could be",
         "no image has the class SEVERE",

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from device_files import TOMOGRAPHY, dicom, write_dicom
-from drawing import OCT_CLASSES, bscan, fundus, resaved, save
+from drawing import OCT_CLASSES, bscan, fundus, resaved, save, write_table
 from PIL import Image
 
 import retifuse
@@ -110,6 +110,12 @@ def test_images_without_a_label_are_counted_beside_the_accuracy(oct_run, shell, 
 def test_with_every_image_rejected_nothing_is_defined(dr_run, tmp_path):
     metrics = retifuse.evaluate(outside(tmp_path / "data", PDR="DME"), dr_run, tmp_path).metrics
     assert (metrics["n_rejected"], metrics["coverage"], metrics["accuracy"]) == (3, 0, None)
+
+
+def test_files_missing_from_another_split_do_not_matter(dr_data, dr_run, tmp_path):
+    rows = [[dr_data.parent / "images" / "003", 3, "test"], ["gone.png", 0, "train"]]
+    table = write_table(tmp_path / "t.csv", "image,label,split", rows)
+    assert retifuse.evaluate(table, dr_run).metrics["n"] == 1
 
 
 def test_grades_bring_kappa_and_referable_dr(dr_data, dr_run):

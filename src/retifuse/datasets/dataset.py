@@ -39,6 +39,7 @@ class Problem:
     kind: ProblemKind
     message: str
     file: str = ""
+    split: str = ""  # if it concerns no other
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,9 @@
 
 import os
 import re
+import unicodedata
 from dataclasses import replace
+from decimal import Decimal
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from retifuse.datasets.tables import (
 from retifuse.images.scan import parse_eye
 
 _NO_VALUE = re.compile(r"|n/?a|nan|null|-?inf(inity)?|[-?]+|#(n/a|.*[!?])", re.IGNORECASE)
+_SCIENTIFIC = re.compile(r"\d([.,](?P<digits>\d+))?e\+(?P<power>\d\d?)", re.IGNORECASE)
 _NO_PATIENT = ("unknown", "none", "anonymous", "anonymized", "anonymised")
 
 
@@ -97,17 +100,28 @@ def _add_rows(dataset: Dataset, table: Path, rows: list[Row], locator: Locator, 
             continue
         path = matches[0] if len(matches) == 1 else root / row.image
         patient, eye = patient_and_eye(path.name)
-        is_id = not _NO_VALUE.fullmatch(row.patient) and name_key(row.patient) not in _NO_PATIENT
         sample = Sample(
             path=path,
             name=(path.relative_to(root) if path.is_relative_to(root) else path).as_posix(),
             label=row.label,
-            patient=re.sub(r"^(\d+)\.0+$", r"\1", row.patient) if is_id else patient,
+            patient=_patient_id(row.patient) or patient,
             eye=parse_eye(row.eye) or eye,
             split=split,
             row=place,
         )
         (dataset.samples if len(matches) == 1 else dataset.missing).append(sample)
+
+
+def _patient_id(cell: str) -> str:
+    """The id without the dress that a spreadsheet gives to numbers. Leading zeros stay."""
+    text = unicodedata.normalize("NFKC", cell)
+    if _NO_VALUE.fullmatch(text) or name_key(text) in _NO_PATIENT:
+        return ""
+    if re.fullmatch(r"[1-9]\d{0,2}([ ,.']\d{3})+", text):
+        return re.sub(r"\D", "", text)
+    if _SCIENTIFIC.fullmatch(text):
+        return f"{Decimal(text.replace(',', '.')).normalize():f}"
+    return re.sub(r"^(\d+)\.0+$", r"\1", text)
 
 
 def _row_problems(row: Row, place: str, has_splits: bool) -> list[Problem]:
@@ -118,10 +132,16 @@ def _row_problems(row: Row, place: str, has_splits: bool) -> list[Problem]:
     if not row.image:
         problems.append(Problem("bad_row", f"{place}: no image is named; name one, or delete it"))
     if _NO_VALUE.fullmatch(row.label):
-        message = f"the label is {row.label or 'empty'!r}; fill it in, or delete the row"
+        message = f"the label is {repr(row.label) if row.label else 'empty'}; fill it in, or delete the row"
         problems.append(Problem("unknown_label", f"{place}: {message}", row.image))
+    number = _SCIENTIFIC.fullmatch(row.patient)
+    if number and int(number["power"]) > max(10, len(number["digits"] or "")):
+        message = f"a spreadsheet has rounded the patient id to {row.patient}; export it as text"
+        problems.append(Problem("bad_row", f"{place}: {message}", row.image))
     if has_splits and not parse_split(row.split):
-        message = f"the split is {row.split or 'empty'!r}; write train, val or test"
+        message = (
+            f"the split is {repr(row.split) if row.split else 'empty'}; write train, val or test"
+        )
         problems.append(Problem("bad_row", f"{place}: {message}", row.image))
     return problems
 
@@ -132,5 +152,6 @@ def _file_problem(row: Row, place: str, matches: list[Path]) -> Problem:
         return Problem("bad_row", f"{place}: {row.image!r} could be {choices}; give its path")
     is_number = re.fullmatch(r"[\d.,]+(e\+\d+)?", row.image, re.IGNORECASE)
     hint = "a spreadsheet may have cut its zeros" if is_number else "paths start at the table"
-    message = f"{place}: no file for {row.image!r} ({hint}); correct it, or delete the row"
-    return Problem("missing_file", message, row.image)
+    remedy = "correct it, or delete the row if it holds totals, units or other text"
+    message = f"{place}: no file for {row.image!r} ({hint}); {remedy}"
+    return Problem("missing_file", message, row.image, parse_split(row.split))

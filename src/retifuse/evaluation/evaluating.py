@@ -107,7 +107,9 @@ def _in_model_classes(
         return names.match_class(merge(name), classes) or (own and merge(own))
 
     if listed := [sample for sample in dataset.samples if sample.split == split]:
-        dataset = replace(dataset, samples=listed)
+        problems = [problem for problem in dataset.problems if problem.split in ("", split)]
+        missing = [sample for sample in dataset.missing if sample.split == split]
+        dataset = replace(dataset, samples=listed, missing=missing, problems=problems)
     relabelled = relabel(dataset, classes, translate)
     relabelled.require_sound(tolerate=["empty_class"])
     return relabelled, len(dataset.samples) - len(relabelled.samples)

@@ -100,7 +100,7 @@ class Trainer:
         self.module.train()
         for batch in batches(order, self.settings.batch_size)[position.step :]:
             started = time.monotonic()
-            self._train_step(batch)
+            self.train_step(batch)
             position.step += 1
             position.seconds += time.monotonic() - started
             meter.advance()
@@ -108,7 +108,7 @@ class Trainer:
             if is_due and position.step < self.steps:
                 self._save()
 
-    def _train_step(self, batch: Indices) -> None:
+    def train_step(self, batch: Indices) -> None:
         examples, position, device = self.stage.examples, self.position, self.hardware.device
         random = self._random(position.step + 1)
         torch.manual_seed(int(random.integers(2**63)))

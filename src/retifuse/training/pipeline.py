@@ -67,7 +67,8 @@ def train(
     else:
         network = build_network(plan, len(classes), Path(weights) if weights else None)
         with run.claimed(plan, digest):
-            _train_and_export(run, network, plan, dataset, classes, where)
+            if not run.is_finished:  # by another process, meanwhile
+                _train_and_export(run, network, plan, dataset, classes, where)
     run.drop_checkpoint()
     return run
 
