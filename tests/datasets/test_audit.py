@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from device_files import dicom, write_dicom
 from drawing import bscan, fundus, resaved, save, write_table
+from pydicom import uid
 
 import retifuse
 from retifuse.datasets.duplicates import Appearances, copy_groups
@@ -48,6 +49,7 @@ def test_every_planted_fault_is_found_and_nothing_else(tmp_path, shell, draw):
         ("duplicate_across_splits", "fault", ["2.png", "halved.png"]),
         ("label_conflict", "fault", ["1.png", "resaved.png"]),
         ("patient_across_splits", "fault", ["29.png", "3.png"]),
+        ("unknown_patient", "warning", ["broken.png", "exact.bmp", "halved.png", "resaved.png"]),
         ("unreadable", "fault", ["broken.png"]),
         ("unreadable", "fault", ["gone.png"]),
     ]
@@ -65,13 +67,23 @@ def test_a_size_that_gives_the_class_away_and_imbalance_are_warnings(tmp_path):
     assert "picture size alone" in audit.findings[1].message
 
 
-def test_dicom_ids_count_as_patients_but_empty_ones_do_not(tmp_path):
-    for number, place in enumerate(["train/a", "test/a", "train/b", "test/b"]):
-        patient = "P1" if number < 2 else ""
+@pytest.mark.parametrize("nobody", ["", "ANONYMOUS"])
+def test_dicom_ids_count_as_patients_but_empty_ones_do_not(tmp_path, nobody):
+    places = {"train/a": "P1", "test/a": "p1", "train/b": nobody, "test/b": nobody}
+    for number, (place, patient) in enumerate(places.items()):
         write_dicom(tmp_path / place / "IM1", dicom(fundus(number), PatientID=patient))
     assert found(retifuse.audit(tmp_path)) == [
-        ("patient_across_splits", "fault", ["test/a/IM1", "train/a/IM1"])
+        ("patient_across_splits", "fault", ["test/a/IM1", "train/a/IM1"]),
+        ("unknown_patient", "warning", ["test/b/IM1", "train/b/IM1"]),
     ]
+
+
+def test_a_blank_picture_is_a_fault_and_deep_planar_colour_is_not(tmp_path):
+    save(tmp_path / "a" / "black.png", 0 * fundus())
+    deep = dicom(fundus() * np.uint16(257), bits=16)
+    deep.compress(uid.RLELossless, encoding_plugin="pydicom")
+    write_dicom(tmp_path / "b" / "IM1", deep)
+    assert found(retifuse.audit(tmp_path)) == [("unreadable", "fault", ["a/black.png"])]
 
 
 def test_the_search_finds_weak_matches_among_thousands():

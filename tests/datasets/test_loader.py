@@ -128,6 +128,58 @@ def test_a_patient_stays_one_however_a_spreadsheet_shows_the_number(tmp_path):
     assert "row 10: a spreadsheet has rounded" in dataset.problems[0].message
 
 
+@pytest.mark.parametrize(
+    "pattern", ["{split}/{label}", "{label}/{split}", "export/{split}/{label}"]
+)
+def test_split_folders_inside_or_outside_and_beside_results(tmp_path, pattern):
+    parts = [(label, split) for label in "ab" for split in ("test", "train")]
+    touch(tmp_path, *(pattern.format(label=a, split=b) + "/1.png" for a, b in parts))
+    touch(tmp_path, "runs/first/run.json", "results/metrics.json", "~$grades.xlsx")
+    assert sorted((row[1], row[3]) for row in listing(tmp_path)) == parts
+
+
+def test_an_archives_folder_is_no_class_but_one_class_stays_one(tmp_path):
+    touch(tmp_path, "zip/export/a/1.png", "zip/export/b/2.png", "one/DME/p1/1.png")
+    assert [row[1] for row in listing(tmp_path / "zip") + listing(tmp_path / "one")] == [
+        "a",
+        "b",
+        "DME",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "header", "line"),
+    [
+        ("txt", "", "{}.png {}"),
+        ("csv", "image,label\n", "{},{}"),
+        ("csv", "id_code,diagnosis\n", "{},{}"),
+    ],
+)
+def test_a_table_for_each_split_loses_nothing(tmp_path, suffix, header, line):
+    expected = [(str(label), split) for split in ("train", "val", "test") for label in range(7)]
+    touch(tmp_path, *(f"images/{split}{label}.png" for label, split in expected))
+    for split in ("train", "val", "test"):
+        lines = (line.format(f"{split}{label}", label) for label in range(7))
+        (tmp_path / f"{split}.{suffix}").write_text(header + "\n".join(lines))
+    assert [(row[1], row[3]) for row in listing(tmp_path)] == expected
+
+
+def test_a_namesake_from_another_split_does_not_stand_in(tmp_path):
+    touch(tmp_path, "train/001.png", "test/002.png")
+    write_table(
+        tmp_path / "labels.csv", "image,label,split", [["001", "a", "train"], ["001", "b", "test"]]
+    )
+    with pytest.raises(RetifuseError, match="row 3: no file"):
+        listing(tmp_path)
+
+
+def test_a_table_that_is_passed_over_is_named(tmp_path, caplog):
+    touch(tmp_path, "left/1.png", "right/2.png")
+    write_table(tmp_path / "grades.csv", "Image ID,DR severity", [[1, 0]])
+    load_dataset(tmp_path)
+    assert "--label-column" in caplog.text
+
+
 def test_saved_predictions_are_not_taken_for_labels(tmp_path):
     touch(tmp_path, "a/1.png", "b/2.png")
     write_table(tmp_path / "out.csv", "file,status,label,confidence", [["a/1.png", "ok", "b", 1]])

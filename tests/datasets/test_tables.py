@@ -70,6 +70,21 @@ def test_a_workbook_keeps_the_zeros_that_it_shows(tmp_path):
     assert [row.number for row in rows] == [2, 4]
 
 
+def test_a_patient_id_merged_across_both_eyes_belongs_to_both(tmp_path):
+    book = openpyxl.Workbook()
+    for line in (["image", "label", "patient"], ["l", 0, "P1"], ["r", 1], ["other", 0]):
+        book.active.append(line)
+    book.active.merge_cells("C2:C3")
+    book.save(tmp_path / "a.xlsx")
+    assert [row.patient for row in read_table(tmp_path / "a.xlsx", Columns())] == ["P1", "P1", ""]
+
+
+@pytest.mark.parametrize(("cell", "split"), [("Test", "Test"), ("clinic B", "")])
+def test_a_column_called_set_is_a_split_only_if_it_holds_splits(tmp_path, cell, split):
+    (tmp_path / "a.csv").write_text(f"image,label,set\na,1,{cell}\n")
+    assert read_table(tmp_path / "a.csv", Columns())[0].split == split
+
+
 def test_columns_can_be_named(tmp_path):
     (tmp_path / "a.tsv").write_text("Bild\tBefund\tlabel\tNr\na\tDME\tx\t01\n")
     columns = Columns(image="bild", label="Befund", patient="Nr")

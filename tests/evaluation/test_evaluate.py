@@ -118,6 +118,38 @@ def test_files_missing_from_another_split_do_not_matter(dr_data, dr_run, tmp_pat
     assert retifuse.evaluate(table, dr_run).metrics["n"] == 1
 
 
+def test_a_map_from_training_moves_labels_and_not_the_models_classes(
+    dr_data, tiny_recipe, tmp_path
+):
+    referable = {"1": "0", "2": "1", "3": "1", "4": "1"}
+    options = {
+        "recipe": tiny_recipe,
+        "epochs": 1,
+        "overrides": {"preprocessing.modality": "fundus"},
+    }
+    run = retifuse.train(dr_data, tmp_path, class_map=referable, **options)
+    metrics = retifuse.evaluate(dr_data, run, class_map=referable).metrics
+    assert {name: scores["n"] for name, scores in metrics["per_class"].items()} == {"0": 6, "1": 9}
+    with pytest.raises(RetifuseError, match="into one"):
+        retifuse.evaluate(dr_data, run, class_map={"1": "0"})
+
+
+def test_bare_0_and_1_are_not_taken_for_grades(dr_run, tmp_path):
+    for label in (0, 1):
+        save(tmp_path / str(label) / "a.png", fundus(700 + label, 4 * label))
+    with pytest.raises(RetifuseError, match="need not be DR grades"):
+        retifuse.evaluate(tmp_path, dr_run)
+    merged = {"MILD": "0", "NO_DR": "0", "MODERATE": "1", "SEVERE": "1", "PDR": "1"}
+    assert retifuse.evaluate(tmp_path, dr_run, class_map=merged).truth == ["0", "1"]
+
+
+def test_a_test_image_that_was_damaged_since_is_missed_aloud(oct_data, oct_run, tmp_path):
+    data = shutil.copytree(oct_data, tmp_path / "data")
+    held_out = next(row for row in read_rows(oct_run / "split.csv") if row["split"] == "test")
+    (data / held_out["image"]).write_bytes(b"")
+    assert "15 of the run's 16" in retifuse.evaluate(data, oct_run).metrics["notes"][0]
+
+
 def test_grades_bring_kappa_and_referable_dr(dr_data, dr_run):
     result = retifuse.evaluate(dr_data, dr_run)
     assert (result.metrics["split"], result.metrics["n"], result.truth[0]) == ("test", 15, "SEVERE")

@@ -83,6 +83,19 @@ def test_sensor_data_that_uses_all_its_bits(bits):
     assert np.array_equal(pixels_of(((GREY.astype(int) << bits - 8) + fine).astype("u2")), GREY)
 
 
+def test_a_white_mark_does_not_darken_12_bit_data():
+    deep, expected = GREY * np.uint16(16), GREY.copy()
+    deep[:3, :3], expected[:3, :3] = 65535, 255
+    assert np.array_equal(pixels_of(deep), expected)
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_floats_that_overshoot_a_little_are_clipped(white):
+    picture, expected = GREY / 255 * white, GREY.copy()
+    picture[0, :2], expected[0, :2] = (-0.02 * white, 1.03 * white), (0, 255)
+    assert np.array_equal(pixels_of(picture), expected)
+
+
 @pytest.mark.parametrize(
     ("pixels", "stored", "options"),
     [

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -42,6 +43,20 @@ def test_a_folder_with_bad_files_gets_a_row_for_each(oct_run, shell, tmp_path):
     assert "truncated" in rows[0][7]
     assert sum(map(float, rows[1][8:])) == pytest.approx(1, abs=1e-5)
     assert "passed over 1 " in result.err
+
+
+def test_a_folder_that_cannot_be_listed_gets_a_row(oct_model, tmp_path, monkeypatch):
+    save(tmp_path / "a.png", bscan())
+    save(tmp_path / "locked" / "b.png", bscan())
+    scandir = os.scandir
+
+    def refuse(path):
+        if os.path.basename(path) == "locked":
+            raise PermissionError(path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refuse)
+    assert [row.status for row in oct_model.predict(tmp_path)] == ["ok", "error"]
 
 
 def test_files_arrays_and_pil_images_agree_alone_and_in_a_batch(oct_model, tmp_path):

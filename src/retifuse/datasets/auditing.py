@@ -75,6 +75,7 @@ def audit_survey(dataset: Dataset, classes: Sequence[str], seen: Survey, copies:
         *_copies(seen, copies),
         *_crossing_patients(samples),
         *(Finding("shortcut", "warning", [], message) for message in shortcuts),
+        *_unknown_patients(samples),
         *_imbalance(by_class),
     ]
     return Audit(
@@ -134,6 +135,13 @@ def _crossing_patients(samples: list[Sample]) -> Iterator[Finding]:
             message = f"patient {patient} has images in several splits ({spread}); keep to one"
             files = [samples[index].name for index in members]
             yield Finding("patient_across_splits", "fault", files, message)
+
+
+def _unknown_patients(samples: list[Sample]) -> Iterator[Finding]:
+    files = [sample.name for sample in samples if not sample.patient]
+    if 0 < len(files) < len(samples):
+        message = f"{len(files)} images have no patient id, so each counts as a patient of its own"
+        yield Finding("unknown_patient", "warning", files, f"{message}; fill in those you know")
 
 
 def _imbalance(by_class: dict[str, int]) -> Iterator[Finding]:

@@ -42,6 +42,10 @@ def dr_name(label: str) -> str | None:
     return _DR_SPELLINGS.get(name_key(label))
 
 
+def is_standard_class(name: str) -> bool:
+    return bool(dr_name(name) or match_class(name, OCT_CLASSES))
+
+
 def is_ungradable(label: str) -> bool:
     return name_key(label) in ("ungradable", "ungradeable")
 

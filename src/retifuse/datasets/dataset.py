@@ -49,6 +49,7 @@ class Dataset:
     samples: list[Sample]
     missing: list[Sample] = field(default_factory=list)  # listed, but not on disk
     problems: list[Problem] = field(default_factory=list)
+    class_map: dict[str, str] = field(default_factory=dict)  # already applied to the labels
     graded: bool = False  # the layout guarantees that labels are DR grades
 
     def require_sound(self, *, tolerate: Collection[ProblemKind] = ()) -> None:

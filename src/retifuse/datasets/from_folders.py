@@ -3,8 +3,12 @@
 from pathlib import Path
 
 from retifuse.datasets import layouts
+from retifuse.datasets.classes import is_standard_class
 from retifuse.datasets.dataset import Dataset, Problem, Sample, list_some, parse_split
 from retifuse.images.discovery import find_images, subfolders
+from retifuse.images.formats import SUFFIXES
+
+_OUTPUT_MARKS = ("run.json", "*/run.json", ".lock", "*/.lock", "metrics.json", "*/metrics.json")
 
 
 def from_folders(source: Path) -> Dataset:
@@ -12,21 +16,25 @@ def from_folders(source: Path) -> Dataset:
     images = find_images(root).images
     if octid := _from_octid_names(source, images):
         return octid
-    folders = subfolders(root)
+    folders = _data_folders(root)
     has_splits = any(parse_split(folder.name) for folder in folders)
     dataset = Dataset(source=source, layout="class folders", samples=[])
-    depth = 2 if has_splits else 1
     unlabelled = []
     for path in images:
-        parts = path.parts[len(root.parts) :]
-        split = parse_split(parts[0]) if has_splits else ""
-        if len(parts) <= depth or (has_splits and not split):
-            unlabelled.append("/".join(parts))
+        *parents, _ = parts = path.parts[len(root.parts) :]
+        outer, inner, *_ = *parents, "", ""
+        label, split = (inner, parse_split(outer)) if has_splits else (outer, parse_split(inner))
+        if label and (split or not has_splits):
+            dataset.samples.append(_sample(source, path, label, split))
         else:
-            dataset.samples.append(_sample(source, path, parts[depth - 1], split))
+            unlabelled.append("/".join(parts))
+    if any(sample.split for sample in dataset.samples):
+        unlabelled += [sample.name for sample in dataset.samples if not sample.split]
     if unlabelled:
-        where = "train, val or test/CLASS" if has_splits else "a class folder"
-        message = f"images outside {where} have no label ({list_some(unlabelled)}); move them"
+        message = (
+            f"these images lie outside the class or split folders: {list_some(unlabelled)}; "
+            "move them, or give a label table"
+        )
         dataset.problems.append(Problem("bad_row", message))
 
     if has_splits:
@@ -45,13 +53,20 @@ def _unwrapped(folder: Path) -> Path:
     for pattern in layouts.KERMANY_ROOTS:
         for marker in sorted(folder.glob(f"{pattern}/train/CNV")):
             return marker.parent.parent
-    inner = subfolders(folder)
-    if len(inner) == 1 and not parse_split(inner[0].name):
-        # One class with a folder for each patient looks the same, but its folders are not splits.
-        deeper = _unwrapped(inner[0])
-        if deeper != inner[0] or any(parse_split(f.name) for f in subfolders(deeper)):
-            return deeper
-    return folder
+    inner = _data_folders(folder)
+    if len(inner) != 1 or parse_split(inner[0].name) or is_standard_class(inner[0].name):
+        return folder
+    holds_images = any(path.suffix.casefold() in SUFFIXES for path in inner[0].iterdir())
+    return folder if holds_images or not subfolders(inner[0]) else _unwrapped(inner[0])
+
+
+def _data_folders(folder: Path) -> list[Path]:
+    """Runs and results that were written beside the data are no classes."""
+    return [
+        inner
+        for inner in subfolders(folder)
+        if not any(any(inner.glob(mark)) for mark in _OUTPUT_MARKS) or find_images(inner).images
+    ]
 
 
 def _from_octid_names(source: Path, images: list[Path]) -> Dataset | None:

@@ -8,8 +8,8 @@ from decimal import Decimal
 from fnmatch import fnmatch
 from pathlib import Path
 
-from retifuse.datasets.classes import name_key
 from retifuse.datasets.dataset import Dataset, Problem, Sample, list_some, parse_split
+from retifuse.datasets.labels import STRAY_ROWS
 from retifuse.datasets.layouts import TABLE_LAYOUTS, Table, TableLayout, patient_and_eye
 from retifuse.datasets.locator import Locator
 from retifuse.datasets.tables import (
@@ -19,16 +19,15 @@ from retifuse.datasets.tables import (
     read_name_grade_lines,
     read_table,
 )
-from retifuse.images.scan import parse_eye
+from retifuse.images.scan import parse_eye, parse_patient
 
 _NO_VALUE = re.compile(r"|n/?a|nan|null|-?inf(inity)?|[-?]+|#(n/a|.*[!?])", re.IGNORECASE)
 _SCIENTIFIC = re.compile(r"\d([.,](?P<digits>\d+))?e\+(?P<power>\d\d?)", re.IGNORECASE)
-_NO_PATIENT = ("unknown", "none", "anonymous", "anonymized", "anonymised")
 
 
 def from_table(path: Path, columns: Columns) -> Dataset:
     for layout in TABLE_LAYOUTS:
-        for table in layout.tables:
+        for table in layout.tables if layout.grades else ():
             if fnmatch(path.name, table.pattern) and (rows := _layout_rows(path, layout, columns)):
                 return _from_layout(layout, path, [(path, table, rows)])
     dataset = Dataset(source=path, layout="label table", samples=[])
@@ -47,19 +46,19 @@ def from_public_tables(root: Path, folder: Path, columns: Columns) -> Dataset | 
             if path.is_file() and not path.name.startswith(".")
             if (rows := _layout_rows(path, layout, columns))
         ]
-        if found:
+        if len(found) >= (1 if layout.grades else 2):
             return _from_layout(layout, root, found)
     return None
 
 
 def _layout_rows(path: Path, layout: TableLayout, columns: Columns) -> list[Row]:
     """The table's rows, or none if it only shares its name with the layout's."""
-    if layout.header is None:
+    if not layout.has_header:
         rows = read_name_grade_lines(path)
         return rows if rows and rows[0].label.isdigit() else []
-    image, label = layout.header
+    image, label = layout.image_column or columns.image, columns.label or layout.label_column
     try:
-        return read_table(path, replace(columns, image=image, label=columns.label or label))
+        return read_table(path, replace(columns, image=image, label=label))
     except NoHeaderError:
         return []
 
@@ -67,7 +66,12 @@ def _layout_rows(path: Path, layout: TableLayout, columns: Columns) -> list[Row]
 def _from_layout(
     layout: TableLayout, source: Path, found: list[tuple[Path, Table, list[Row]]]
 ) -> Dataset:
-    dataset = Dataset(source=source, layout=layout.name, samples=[], graded=True)
+    # Other data sets borrow these file names, so the labels must fit too.
+    grades, labels = layout.grades or {}, [row.label for *_, rows in found for row in rows]
+    if sum(label not in grades for label in labels) > min(STRAY_ROWS, len(labels) // 4):
+        grades = {}
+    name = layout.name if grades else "a table for each split"
+    dataset = Dataset(source=source, layout=name, samples=[], graded=bool(grades))
     # A training table on its own is simply all the labelled images there are.
     has_splits = any(table.split != "train" for _, table, _ in found)
     for path, table, rows in found:
@@ -77,7 +81,7 @@ def _from_layout(
         rows = [
             replace(
                 row,
-                label=layout.renames.get(row.label, row.label),
+                label=grades.get(row.label, row.label),
                 split=row.split or (table.split if has_splits else ""),
             )
             for row in rows
@@ -115,7 +119,7 @@ def _add_rows(dataset: Dataset, table: Path, rows: list[Row], locator: Locator, 
 def _patient_id(cell: str) -> str:
     """The id without the dress that a spreadsheet gives to numbers. Leading zeros stay."""
     text = unicodedata.normalize("NFKC", cell)
-    if _NO_VALUE.fullmatch(text) or name_key(text) in _NO_PATIENT:
+    if _NO_VALUE.fullmatch(text) or not parse_patient(text):
         return ""
     if re.fullmatch(r"[1-9]\d{0,2}([ ,.']\d{3})+", text):
         return re.sub(r"\D", "", text)
@@ -132,18 +136,20 @@ def _row_problems(row: Row, place: str, has_splits: bool) -> list[Problem]:
     if not row.image:
         problems.append(Problem("bad_row", f"{place}: no image is named; name one, or delete it"))
     if _NO_VALUE.fullmatch(row.label):
-        message = f"the label is {repr(row.label) if row.label else 'empty'}; fill it in, or delete the row"
+        message = f"the label is {_shown(row.label)}; fill it in, or delete the row"
         problems.append(Problem("unknown_label", f"{place}: {message}", row.image))
     number = _SCIENTIFIC.fullmatch(row.patient)
     if number and int(number["power"]) > max(10, len(number["digits"] or "")):
         message = f"a spreadsheet has rounded the patient id to {row.patient}; export it as text"
         problems.append(Problem("bad_row", f"{place}: {message}", row.image))
     if has_splits and not parse_split(row.split):
-        message = (
-            f"the split is {repr(row.split) if row.split else 'empty'}; write train, val or test"
-        )
+        message = f"the split is {_shown(row.split)}; write train, val or test"
         problems.append(Problem("bad_row", f"{place}: {message}", row.image))
     return problems
+
+
+def _shown(cell: str) -> str:
+    return repr(cell) if cell else "empty"
 
 
 def _file_problem(row: Row, place: str, matches: list[Path]) -> Problem:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from retifuse.datasets import classes as names
 from retifuse.datasets.dataset import Dataset, Problem, Sample, list_some
 from retifuse.errors import RetifuseError
+from retifuse.progress import log
 
 LEFT_OUT = ""
 STRAY_ROWS = 2  # so few rows with a label off an otherwise standard scale are a slip
@@ -16,11 +17,11 @@ class ClassMap:
     """The user's FROM=TO pairs. An empty TO leaves those images out."""
 
     def __init__(self, pairs: Mapping[str, str] | None) -> None:
-        self._pairs = dict(pairs or {})
-        spellings = {names.name_key(target): target for target in self._pairs.values()}
+        self.pairs = dict(pairs or {})
+        spellings = {names.name_key(target): target for target in self.pairs.values()}
         self._targets = {
             names.name_key(source): spellings[names.name_key(target)].strip()
-            for source, target in self._pairs.items()
+            for source, target in self.pairs.items()
         }
 
     def __contains__(self, name: str) -> bool:
@@ -29,9 +30,25 @@ class ClassMap:
     def __call__(self, name: str) -> str:
         return self._targets.get(names.name_key(name), name)
 
+    def mentions(self, name: str) -> bool:
+        return name in self or names.name_key(name) in map(names.name_key, self._targets.values())
+
+    def of_model_classes(self, classes: Sequence[str]) -> dict[str, str]:
+        """A class that is some pair's target stays: in `1=0 2=1`, only the label 1 moves."""
+        kept = {names.name_key(target) for target in self._targets.values()}
+        spelling = {names.name_key(name): name for name in classes}
+        merged = {name: name if names.name_key(name) in kept else self(name) for name in classes}
+        targets = {
+            name: spelling.get(names.name_key(target), target) or name
+            for name, target in merged.items()
+        }
+        if len(set(targets.values())) < 2:
+            raise RetifuseError("--map merges all of the model's classes into one. Keep two apart.")
+        return targets
+
     def check_sources(self, known: Sequence[str]) -> None:
         keys = {names.name_key(name) for name in known}
-        if unknown := [source for source in self._pairs if names.name_key(source) not in keys]:
+        if unknown := [source for source in self.pairs if names.name_key(source) not in keys]:
             raise RetifuseError(
                 f"--map names {', '.join(unknown)}, which is no class here. "
                 f"The classes and labels are: {list_some(list(dict.fromkeys(known)), 30)}."
@@ -100,7 +117,9 @@ def derive_classes(
         left_out = mapped == LEFT_OUT or names.is_ungradable(mapped)
         return LEFT_OUT if left_out else names.match_class(mapped, classes)
 
-    dataset = relabel(dataset, classes, translate)
+    if left_out := sum(count for label, count in labels.items() if translate(label) == LEFT_OUT):
+        log.warning("%d images are labelled ungradable or mapped away, and left out.", left_out)
+    dataset = replace(relabel(dataset, classes, translate), class_map=class_map.pairs)
     present = labels_of(dataset)
     empty = [
         Problem("empty_class", f"no image has the class {name}; add some, or merge classes (--map)")

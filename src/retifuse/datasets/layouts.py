@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from retifuse.datasets.classes import UNGRADABLE
 
@@ -16,12 +16,17 @@ class Table:
 
 @dataclass(frozen=True, kw_only=True)
 class TableLayout:
-    """A set of DR grades in tables. The first table must be there; the others may."""
+    """Tables of labels, a split to each. Any of them may be absent."""
 
     name: str
     tables: tuple[Table, ...]
-    header: tuple[str, str] | None  # the image and label columns; None for "name grade" lines
-    renames: Mapping[str, str] = field(default_factory=dict)
+    image_column: str | None = None
+    label_column: str | None = None
+    has_header: bool = True  # if not, the lines are "name grade"
+    grades: Mapping[str, str] | None = None  # the DR grades it may have, and what each means
+
+
+_FIVE_GRADES = {grade: grade for grade in "01234"}
 
 
 TABLE_LAYOUTS = (
@@ -29,16 +34,22 @@ TABLE_LAYOUTS = (
         name="DDR",
         tables=(
             Table("train.txt", "train", ("train",)),
-            Table("valid.txt", "val", ("valid",)),
+            Table("val*.txt", "val", ("valid", "val")),
             Table("test.txt", "test", ("test",)),
         ),
-        header=None,
-        renames={"5": UNGRADABLE},
+        has_header=False,
+        grades=_FIVE_GRADES | {"5": UNGRADABLE},
     ),
     TableLayout(
         name="APTOS",
-        tables=(Table("train.csv", "train", ("train_images",)),),
-        header=("id_code", "diagnosis"),
+        tables=(
+            Table("train.csv", "train", ("train_images",)),
+            Table("val*.csv", "val", ("val_images", "train_images")),
+            Table("test.csv", "test", ("test_images", "train_images")),
+        ),
+        image_column="id_code",
+        label_column="diagnosis",
+        grades=_FIVE_GRADES,
     ),
     TableLayout(
         name="EyePACS",
@@ -46,7 +57,9 @@ TABLE_LAYOUTS = (
             Table("trainLabels.csv", "train", ("train", "../train")),
             Table("retinopathy_solution.csv", "test", ("test", "../test")),
         ),
-        header=("image", "level"),
+        image_column="image",
+        label_column="level",
+        grades=_FIVE_GRADES,
     ),
     TableLayout(
         name="IDRiD",
@@ -62,7 +75,17 @@ TABLE_LAYOUTS = (
                 ("../1. Original Images/b. Testing Set", "test"),
             ),
         ),
-        header=("Image name", "Retinopathy grade"),
+        image_column="Image name",
+        label_column="Retinopathy grade",
+        grades=_FIVE_GRADES,
+    ),
+    TableLayout(
+        name="a table for each split",
+        tables=(
+            Table("train.csv", "train", ("train",)),
+            Table("val*.csv", "val", ("val", "valid")),
+            Table("test.csv", "test", ("test",)),
+        ),
     ),
 )
 

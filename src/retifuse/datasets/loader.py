@@ -46,7 +46,7 @@ def _from_directory(source: Path, columns: Columns) -> Dataset:
         if path.suffix.casefold() in TABLE_SUFFIXES and path.is_file() and not is_clutter(path.name)
     ]
     # A labels.txt often just lists the class names.
-    if named := [p for p in tables if p.stem.casefold() == "labels" and p.suffix != ".txt"]:
+    if named := [p for p in tables if _is_named_labels(p) and p.suffix != ".txt"]:
         return _only([from_table(path, columns) for path in named])
     for folder in _shallow_folders(source):
         if dataset := from_public_tables(source, folder, columns):
@@ -57,14 +57,20 @@ def _from_directory(source: Path, columns: Columns) -> Dataset:
         try:
             datasets += [] if _holds_predictions(path) else [from_table(path, columns)]
         except NoHeaderError as error:
-            refusals += [] if path.suffix.casefold() == ".txt" else [error]
+            refusals += [] if path.suffix == ".txt" and not _is_named_labels(path) else [error]
     if datasets:
         return _only(datasets)
     by_folders = from_folders(source)
     has_classes = len({sample.label for sample in by_folders.samples}) > 1
     if refusals and (columns != Columns() or not has_classes):
         raise refusals[0]
+    for refusal in refusals:
+        log.warning("Folder names are taken as the labels, because %s", refusal)
     return by_folders
+
+
+def _is_named_labels(path: Path) -> bool:
+    return path.stem.casefold() == "labels"
 
 
 def _holds_predictions(path: Path) -> bool:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from retifuse.datasets.dataset import parse_split
-from retifuse.images.discovery import find_images
+from retifuse.images.discovery import find_images, subfolders
 from retifuse.images.formats import SUFFIXES
 
 Index = dict[str, list[Path]]
@@ -34,9 +34,16 @@ class Locator:
         if "/" in relative or not self._search_below:
             return []
         matches = self._everything.get(_key(relative), [])
+        # Names often restart in each split's folder, where a namesake is another picture.
+        has_own_folder = split and split in self._split_folders
         below = len(self._search_below.parts)
         in_split = [path for path in matches if split in map(parse_split, path.parts[below:-1])]
-        return in_split if split and in_split else matches
+        return in_split if has_own_folder or (split and in_split) else matches
+
+    @cached_property
+    def _split_folders(self) -> set[str]:
+        folders = subfolders(self._search_below) if self._search_below else []
+        return {parse_split(folder.name) for folder in folders}
 
     def _listing(self, folder: Path) -> Index:
         if folder not in self._listings:

@@ -55,6 +55,8 @@ def survey(
                 raise RejectedImageError(scans[0].refusal)
             scan = usable[0]
             middle = scan.frames[len(scan.frames) // 2]
+            if all(np.ptp(frame[::4, ::4]) < 4 for frame in scan.frames):
+                raise RejectedImageError("no retina found: the picture is blank; retake it")
             appearances.digests[index] = np.frombuffer(_digest(usable), np.uint8)
             appearances.fingerprints[index] = fingerprints.fingerprint(middle)
             appearances.is_colour[index] = colour = is_colour(middle)
@@ -72,7 +74,17 @@ def survey(
         return replace(sample, patient=patient, eye=eye), facts
 
     results = list(track(map_in_order(inspect, range(count)), "Reading images", count))
-    return Survey([sample for sample, _ in results], [facts for _, facts in results], appearances)
+    return Survey(
+        _one_spelling([sample for sample, _ in results]),
+        [facts for _, facts in results],
+        appearances,
+    )
+
+
+def _one_spelling(samples: list[Sample]) -> list[Sample]:
+    """P01 and p01 are one patient."""
+    spellings = {sample.patient.lower(): sample.patient for sample in reversed(samples)}
+    return [replace(sample, patient=spellings[sample.patient.lower()]) for sample in samples]
 
 
 def _digest(scans: list[Scan]) -> bytes:

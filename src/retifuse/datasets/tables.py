@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from retifuse.datasets.classes import name_key
+from retifuse.datasets.dataset import parse_split
 from retifuse.errors import RetifuseError
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
 MAX_TABLE_BYTES = 200 * 1024**2
 _HEADER_WITHIN = 30  # rows; titles and export details may stand above it
 
@@ -22,7 +23,7 @@ _HEADINGS = {  # in order of preference
     "label": "label class diagnosis retinopathy_grade dr_grade grade level",
     "patient": "patient patient_id patientid subject subject_id",
     "eye": "eye laterality",
-    "split": "split",
+    "split": "split subset partition set",
 }
 
 Cells = list[list[str]]
@@ -55,9 +56,15 @@ class NoHeaderError(RetifuseError):
 
 
 def read_table(path: Path, columns: Columns) -> list[Row]:
+    if path.suffix.casefold() in (".xls", ".ods"):
+        raise NoHeaderError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
     cells, header = (_sheet if path.suffix.casefold() == ".xlsx" else _delimited)(path, columns)
     places = _places(cells[header], columns)
     _check_header(path, cells[header], places, columns)
+    if (at := places.get("split")) is not None and not columns.split:
+        heading, *values_below = (line[at] for line in cells[header:] if at < len(line))
+        if name_key(heading) != "split" and not any(map(parse_split, values_below)):
+            del places["split"]  # a "set" of another kind
     rows = []
     for number, line in enumerate(cells[header + 1 :], header + 2):
         values = {key: _clean(line[at]) if at < len(line) else "" for key, at in places.items()}
@@ -126,18 +133,21 @@ def _sheets(path: Path) -> dict[str, Cells]:
         with zipfile.ZipFile(path) as archive:
             _check_size(path, sum(member.file_size for member in archive.infolist()))
         with path.open("rb") as file:
-            sheets = {}
-            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()  # some programs record a wrong extent
-                sheets[sheet.title] = [
-                    [_as_shown(cell.value, cell.number_format) for cell in row]
-                    for row in sheet.iter_rows()
-                ]
-            return sheets
+            book = openpyxl.load_workbook(file, data_only=True)
+        return {sheet.title: _cells(sheet) for sheet in book.worksheets}
     except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
         raise RetifuseError(
             f"{path} is not a readable workbook ({error}). Save it again, without a password."
         ) from error
+
+
+def _cells(sheet: Any) -> Cells:
+    cells = [[_as_shown(cell.value, cell.number_format) for cell in row] for row in sheet.rows]
+    for merged in sheet.merged_cells.ranges:  # such as one patient id beside both eyes
+        top, column = merged.min_row - 1, merged.min_col - 1
+        for row in cells[top : merged.max_row]:
+            row[column] = cells[top][column]
+    return cells
 
 
 def _as_shown(value: object, number_format: str | None) -> str:

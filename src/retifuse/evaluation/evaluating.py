@@ -8,9 +8,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from retifuse.datasets import classes as names
-from retifuse.datasets.dataset import Dataset, Sample
-from retifuse.datasets.labels import LEFT_OUT, ClassMap, labels_of, relabel
+from retifuse.datasets.dataset import Sample
+from retifuse.datasets.labels import ClassMap, labels_of
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.tables import Columns
 from retifuse.errors import RetifuseError
@@ -18,6 +17,7 @@ from retifuse.evaluation.metrics import Scorer
 from retifuse.evaluation.report import REPORT_FILE, write_evaluation_report
 from retifuse.evaluation.selection import Overlap, Selection, choose_split, select
 from retifuse.evaluation.summary import summarise
+from retifuse.evaluation.truth import in_model_classes
 from retifuse.files import StrPath, write_csv, write_json, writing
 from retifuse.inference.manifest import MANIFEST_FILE, RUN_FILE
 from retifuse.inference.model import Model
@@ -55,16 +55,19 @@ def evaluate(
     model = model if isinstance(model, Model) else Model(model)
     dataset, merge = load_dataset(data, columns), ClassMap(class_map)
     merge.check_sources([*model.classes, *labels_of(dataset)])
-    targets = {name: merge(name) or name for name in model.classes}
+    targets = merge.of_model_classes(model.classes)
     classes = tuple(dict.fromkeys(targets.values()))
     split = choose_split(dataset, split)
-    dataset, n_left_out = _in_model_classes(dataset, split, model.classes, classes, merge)
+    dataset, n_left_out = in_model_classes(dataset, split, targets, merge)
 
     selection = select(dataset.samples, model, split, overlap)
     if n_left_out:
         selection.notes.append(
             f"{n_left_out} images labelled ungradable or mapped away: not scored."
         )
+    if model.manifest.provenance.class_map and not class_map:
+        pairs = " ".join(f"--map {a}={b}" for a, b in model.manifest.provenance.class_map.items())
+        selection.notes.append(f"The model was trained with {pairs}; these labels are not mapped.")
     for note in selection.notes:
         log.warning("%s", note)
     answers = model.predict_each([sample.path for sample in selection.samples])
@@ -88,31 +91,6 @@ def _check_output(folder: Path) -> None:
         raise RetifuseError(
             f"{folder} is a file, a run or a model. Give the results a folder of their own."
         )
-
-
-def _in_model_classes(
-    dataset: Dataset,
-    split: str | None,
-    model_classes: Sequence[str],
-    classes: Sequence[str],
-    merge: ClassMap,
-) -> tuple[Dataset, int]:
-    """The split's samples, labelled with the merged classes, and how many were left out."""
-
-    def translate(label: str) -> str | None:
-        name = label if label in merge else names.match_class(label, model_classes) or label
-        if merge(name) == LEFT_OUT or names.is_ungradable(merge(name)):
-            return LEFT_OUT
-        own = names.match_class(merge(name), model_classes)
-        return names.match_class(merge(name), classes) or (own and merge(own))
-
-    if listed := [sample for sample in dataset.samples if sample.split == split]:
-        problems = [problem for problem in dataset.problems if problem.split in ("", split)]
-        missing = [sample for sample in dataset.missing if sample.split == split]
-        dataset = replace(dataset, samples=listed, missing=missing, problems=problems)
-    relabelled = relabel(dataset, classes, translate)
-    relabelled.require_sound(tolerate=["empty_class"])
-    return relabelled, len(dataset.samples) - len(relabelled.samples)
 
 
 def _merged(row: Prediction, targets: Mapping[str, str]) -> Prediction:

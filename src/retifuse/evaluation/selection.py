@@ -53,6 +53,11 @@ def select(samples: list[Sample], model: Model, split: str | None, overlap: Over
     own_copies, run_copies = np.split(copies, [len(patients)])
     groups = inseparable_groups(patients, own_copies)
     selection = Selection(split=split or EVERYTHING, samples=seen.samples, groups=groups)
+    if ledger and not listed and (held := np.sum(ledger.splits == split)) > chosen.sum():
+        selection.notes.append(
+            f"Only {chosen.sum()} of the run's {held} {split} images are here; the others are "
+            "missing, changed or unreadable."
+        )
     if ledger is None:
         selection.notes.append(
             "This model folder is apart from its run, so these images could not be checked "
@@ -61,7 +66,8 @@ def select(samples: list[Sample], model: Model, split: str | None, overlap: Over
     else:
         trained = ledger.splits == "train"
         same_image = chosen & np.isin(own_copies, run_copies[trained])
-        same_patient = np.isin(patients, np.setdiff1d(ledger.patients[trained], [""]))
+        trained_ids = np.setdiff1d(np.strings.lower(ledger.patients[trained]), [""])
+        same_patient = np.isin(np.strings.lower(patients), trained_ids)
         by_image = model.manifest.provenance.recipe["split"]["by"] == "image"
         same_patient &= chosen & ~same_image
         chosen &= ~_handle_overlap(selection, same_image, same_patient, overlap, by_image=by_image)

@@ -17,7 +17,7 @@ from pydicom.pixels.utils import iter_pixels
 from retifuse.errors import RejectedImageError, UnreadableImageError
 from retifuse.images import limits
 from retifuse.images.pixels import to_frames
-from retifuse.images.scan import Modality, Scan, parse_eye
+from retifuse.images.scan import Modality, Scan, parse_eye, parse_patient
 
 _MODALITY_OF_CLASS: dict[str, Modality | None] = {
     uid.OphthalmicPhotography8BitImageStorage: "fundus",
@@ -57,7 +57,7 @@ _WANTED = "give a colour fundus photograph or OCT B-scans"
 def read_dicom(path: Path) -> Scan:
     # Deferring large values leaves the pixels on disk until the header has passed its checks.
     dataset = pydicom.dcmread(path, force=True, defer_size="64 KB")
-    patient, eye = str(dataset.get("PatientID") or "").strip(), _eye(dataset)
+    patient, eye = parse_patient(str(dataset.get("PatientID") or "")), _eye(dataset)
     try:
         modality = _modality(dataset)
     except RejectedImageError as refusal:

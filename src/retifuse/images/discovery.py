@@ -7,7 +7,10 @@ from pathlib import Path
 
 from retifuse.images.formats import SUFFIXES, sniff_format
 
-_CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "dicomdir", "@eadir", "__pycache__"})
+_CLUTTER = {
+    *"__macosx thumbs.db desktop.ini dicomdir @eadir __pycache__ lost+found $recycle.bin".split(),
+    "system volume information",
+}
 
 
 @dataclass
@@ -17,7 +20,7 @@ class Found:
 
 
 def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.casefold() in _CLUTTER
+    return name.startswith((".", "~$")) or name.casefold() in _CLUTTER
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -36,8 +39,12 @@ def _walk(folder: Path, found: Found, ancestors: Iterable[Path]) -> None:
     real = folder.resolve()
     if real in ancestors:  # a link back up the tree
         return
-    with os.scandir(folder) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+    except OSError:
+        found.images.append(folder)  # so that it gets a row that says why
+        return
     for entry in entries:
         path = folder / entry.name
         if is_clutter(entry.name):

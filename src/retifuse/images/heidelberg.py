@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from retifuse.errors import UnreadableImageError
 from retifuse.images import limits
-from retifuse.images.scan import Pixels, Scan, parse_eye
+from retifuse.images.scan import Pixels, Scan, parse_eye, parse_patient
 
 _CIRCLE = 2  # of the scan patterns
 _CIRCLE_REFUSAL = "this is a circle scan around the optic disc; give scans of the macula"
@@ -25,11 +25,10 @@ def read_vol(path: Path) -> Scan:
     limits.check_dimensions(width, height, count)
     vol = HeVolReader(path).parsed_file
     is_circle = vol.scan_pattern == _CIRCLE
-    patient = vol.patient_id.strip()
     return Scan(
         frames=[] if is_circle else [_displayed(scan.data) for scan in vol.bscans],
         size=(width, height),
-        patient="" if patient == "unknown" else patient,
+        patient=parse_patient(vol.patient_id),
         eye=parse_eye(vol.scan_position),
         modality="oct",
         refusal=_CIRCLE_REFUSAL if is_circle else "",
@@ -76,7 +75,7 @@ def _read_series(series: Any, slices: list[Any]) -> Scan:
     return Scan(
         frames=[] if is_circle else [from_e2e_intensity(one.get_bscan()) for one in slices],
         size=(meta["size_x"], meta["size_y"]),
-        patient=people[0].data.patient_id.strip() if people else "",
+        patient=parse_patient(people[0].data.patient_id) if people else "",
         eye=parse_eye(sides.pop()) if len(sides) == 1 else "",
         modality="oct",
         refusal=_CIRCLE_REFUSAL if is_circle else "",

@@ -10,6 +10,7 @@ from retifuse.errors import UnreadableImageError
 from retifuse.images.scan import Pixels
 
 SENSOR_DEPTHS = (8, 10, 12, 14, 16)
+_MARK = 2**16 - 1  # burned-in white or a dead pixel, whatever the depth of the rest
 
 
 def to_frames(stack: list[NDArray[Any]], bits: int | None = None) -> list[Pixels]:
@@ -19,30 +20,40 @@ def to_frames(stack: list[NDArray[Any]], bits: int | None = None) -> list[Pixels
         return [np.ascontiguousarray(frame) for frame in stack]
     lowest = np.min([frame.min() for frame in stack])
     peak = np.max([frame.max() for frame in stack])
-    if not (lowest >= 0 and peak < 2**16):  # also false for NaN
+    is_fraction = stack[0].dtype.kind in "bf" and peak < 2
+    overshoot = 0.2 * peak if stack[0].dtype.kind == "f" else 0  # as cubic resizing leaves
+    if not (lowest >= -overshoot and peak < 2**16):  # also false for NaN
         raise UnreadableImageError(
             f"pixel values run from {lowest} to {peak}; give whole numbers from 0 to 65535, "
             "or fractions from 0 to 1, without normalising them"
         )
-    if stack[0].dtype.kind in "bf" and peak <= 1:
-        return [np.rint(frame * np.float32(255)).astype(np.uint8) for frame in stack]
-    stack = [frame.astype(np.uint16, copy=False) for frame in stack]
-    shift = (bits or _bits_in_use(stack, int(peak))) - 8
-    return [(frame >> shift).astype(np.uint8) for frame in stack]
+    if is_fraction:
+        return [_clipped(np.rint(frame * np.float32(255))) for frame in stack]
+    if stack[0].dtype.kind == "f" and peak < 1.2 * 255:
+        return [_clipped(np.rint(frame)) for frame in stack]
+    stack = [np.maximum(frame, 0).astype(np.uint16) for frame in stack]
+    shift = (bits or _bits_in_use(stack)) - 8
+    return [_clipped(frame >> shift) for frame in stack]
 
 
-def _bits_in_use(stack: list[NDArray[Any]], peak: int) -> int:
+def _clipped(frame: NDArray[Any]) -> Pixels:
+    return np.ascontiguousarray(np.clip(frame, 0, 255), np.uint8)
+
+
+def _bits_in_use(stack: list[NDArray[Any]]) -> int:
     """Files rarely say that only 12 of their 16 bits are used, so the brightest pixel tells."""
+    unmarked = [frame[frame < _MARK] for frame in stack[:: max(1, len(stack) // 16)]]
+    peak = max(frame.max(initial=0, where=frame < _MARK) for frame in stack)
+    values = np.flatnonzero(np.bincount(np.concatenate(unmarked)))
     fitting = [bits for bits in SENSOR_DEPTHS if peak < 2**bits]
     for bits in reversed(fitting):
         # A dark 8-bit picture that was widened gives itself away by its even steps.
-        if any(_on_steps(stack, step) for step in (2 ** (bits - 8), (2**bits - 1) / 255)):
+        if any(_on_steps(values, step) for step in (2 ** (bits - 8), (2**bits - 1) / 255)):
             return bits
     return fitting[0]
 
 
-def _on_steps(stack: list[NDArray[Any]], step: float) -> bool:
-    values = np.unique(stack[len(stack) // 2])
+def _on_steps(values: NDArray[Any], step: float) -> bool:
     return bool(np.all(np.abs(np.rint(values / step) * step - values) < 1))
 
 

@@ -48,7 +48,9 @@ def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
 def _read_file(path: Path, min_side: int) -> list[Scan]:
     size = path.stat().st_size
     if not path.is_file():
-        raise UnreadableImageError("not an ordinary file; name an image file")
+        raise UnreadableImageError(
+            "a folder that cannot be listed, or no file at all; check its rights"
+        )
     limits.check_file_size(size)
     match sniff_format(path):
         case "raster":

@@ -30,6 +30,7 @@ class Thresholds(Settings):
 class Provenance(Settings):
     recipe: dict[str, Any]
     training_images: dict[str, int]  # by class
+    class_map: dict[str, str] = Field(default_factory=dict)  # applied to the training labels
     backbone_licences: dict[str, str]
     precision: str
     versions: dict[str, str]

@@ -11,7 +11,7 @@ Status = Literal["ok", "uncertain", "rejected", "error"]
 
 WHOLE_VOLUME = "all"
 _FIELDS = ("file", "frame", "patient", "eye", "status", "label", "confidence", "reason")
-_DECIMALS = 6
+_DIGITS = 7  # all that float32 has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +29,8 @@ class Prediction:
 
     def with_probabilities(self, probabilities: Mapping[str, float]) -> Self:
         label = max(probabilities, key=probabilities.__getitem__)
-        rounded = {name: round(value, _DECIMALS) for name, value in probabilities.items()}
-        return replace(self, label=label, confidence=rounded[label], probabilities=rounded)
+        confidence = probabilities[label]
+        return replace(self, label=label, confidence=confidence, probabilities=probabilities)
 
     def with_referral(self, threshold: float) -> Self:
         """For five DR grades: whether moderate or worse is likely enough to refer."""
@@ -46,7 +46,10 @@ class Prediction:
         row = {name: getattr(self, name) for name in _FIELDS}
         if tuple(classes) == DR_GRADES:
             row["referable"] = self.referable
-        return row | {f"p_{name}": self.probabilities.get(name) for name in classes}
+        row |= {f"p_{name}": self.probabilities.get(name) for name in classes}
+        return {
+            key: float(f"{v:.{_DIGITS}g}") if isinstance(v, float) else v for key, v in row.items()
+        }
 
 
 def columns_for(classes: Sequence[str]) -> list[str]:

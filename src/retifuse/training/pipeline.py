@@ -113,7 +113,7 @@ def _train_and_export(
 
     if not run.model.exists():
         log.info("Exporting to ONNX")
-        manifest = _manifest(network, recipe, classes, examples, ledger, precision)
+        manifest = _manifest(network, recipe, dataset, classes, examples, ledger, precision)
         export_model(run.model, network, manifest, examples.inputs[examples.val[:5]])
     report_run(run, examples, ledger, history, notes)
 
@@ -121,6 +121,7 @@ def _train_and_export(
 def _manifest(
     network: Network,
     recipe: Recipe,
+    dataset: Dataset,
     classes: Sequence[str],
     examples: Examples,
     ledger: Ledger,
@@ -137,6 +138,7 @@ def _manifest(
         provenance=Provenance(
             recipe=recipe.as_dict(),
             training_images=dict(zip(classes, counts, strict=True)),
+            class_map=dataset.class_map,
             backbone_licences={
                 spec.backbone: licence
                 for spec, licence in zip(recipe.streams, licences, strict=True)

@@ -47,6 +47,7 @@ def describe_split(run: Run, ledger: Ledger, recipe: Recipe) -> list[str]:
     """What a reader of the run's figures must know about its data."""
     counts = Counter(ledger.splits.tolist())
     conflicts = sum(finding["kind"] == "label_conflict" for finding in run.findings())
+    unknown = int(np.sum(ledger.patients == ""))
     notes = {
         f"{counts[LEAKING]} images left the training side, because a copy of them or their "
         "patient is in a later split; split.csv marks them as leaking.": counts[LEAKING],
@@ -56,9 +57,8 @@ def describe_split(run: Run, ledger: Ledger, recipe: Recipe) -> list[str]:
         f"{conflicts} images have copies with another label; see audit.json.": conflicts,
         "The split is by image, not by patient: test figures will be too good wherever a "
         "patient has several images.": recipe.split.by == "image",
-        "No patient is known, so one person's images may lie in several splits.": not any(
-            ledger.patients
-        ),
+        f"{unknown} images have no patient id, so one person's images may lie in several "
+        "splits.": unknown,
     }
     return [note for note, applies in notes.items() if applies]
 
