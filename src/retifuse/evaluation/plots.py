@@ -49,11 +49,11 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
             axes.set_ylabel(measure.capitalize())
             axes.label_outer()
         column[0].set_title(stage, fontsize=10)
-        column[0].set_yscale("symlog", linthresh=1, linscale=2)
-        column[0].yaxis.set_major_formatter("{x:g}")
         column[1].set_xlabel("Epoch")
         column[1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    grid[0, 0].set_ylim(bottom=0)
+    # An early validation loss can be a hundred times the rest, which would flatten the curves.
+    train, val = (max(record[key] for record in history) for key in ("train_loss", "val_loss"))
+    grid[0, 0].set_ylim(0, 1.05 * max(train, min(val, 2.5 * train)))
     grid[1, 0].legend(frameon=False, loc="lower right")
     return _as_data_url(figure)
 

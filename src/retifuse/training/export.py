@@ -34,6 +34,7 @@ def export_model(folder: Path, network: nn.Module, manifest: Manifest, examples:
     network.to(memory_format=torch.contiguous_format)
     save_weights(scratch / WEIGHTS_FILE, network)
     _export_onnx(scratch / ONNX_FILE, network, manifest.preprocessing.shape)
+    shutil.copymode(scratch / ONNX_FILE, scratch / WEIGHTS_FILE)  # safetensors saves privately
 
     exported = torch.from_numpy(Runtime(scratch / ONNX_FILE).logits(examples)).softmax(1)
     with torch.no_grad():
