@@ -1,3 +1,4 @@
+import gdcm
 import numpy as np
 import pytest
 from device_files import PHOTO, TOMOGRAPHY, compressed, dicom, item, write_dicom
@@ -64,6 +65,35 @@ def test_rle_and_jpeg_2000_and_deflate_are_lossless(read):
         compressed(zeiss, VOLUME, uid.JPEG2000Lossless, format="JPEG2000"),
     ):
         assert np.array_equal(read(dataset).frames, VOLUME)
+
+
+@pytest.mark.parametrize("syntax", ["JPEGLosslessProcess14_1", "JPEGLSLossless"])
+@pytest.mark.parametrize("frames", [VOLUME, COLOUR[np.newaxis]], ids=["volume", "photograph"])
+def test_jpeg_lossless_and_jpeg_ls(tmp_path, syntax, frames):
+    path = write_dicom(
+        tmp_path / "a.dcm", dicom(frames.squeeze(), uid.SecondaryCaptureImageStorage)
+    )
+    reader, change = gdcm.ImageReader(), gdcm.ImageChangeTransferSyntax()
+    reader.SetFileName(str(path))
+    assert reader.Read()
+    change.SetTransferSyntax(gdcm.TransferSyntax(getattr(gdcm.TransferSyntax, syntax)))
+    change.SetInput(reader.GetImage())
+    assert change.Change()
+    writer = gdcm.ImageWriter()
+    writer.SetFileName(str(tmp_path / "packed.dcm"))
+    writer.SetFile(reader.GetFile())
+    writer.SetImage(change.GetOutput())
+    assert writer.Write()
+    assert np.array_equal(read_scans(tmp_path / "packed.dcm")[0].frames, frames)
+
+
+def test_a_palette_is_applied(read):
+    dataset = dicom(255 - VOLUME[0], photometric="PALETTE COLOR")
+    table = (np.arange(255, -1, -1) * 257).astype("<u2").tobytes()
+    for colour in ("Red", "Green", "Blue"):
+        dataset.add_new(f"{colour}PaletteColorLookupTableDescriptor", "US", [256, 0, 16])
+        dataset.add_new(f"{colour}PaletteColorLookupTableData", "OW", table)
+    assert np.array_equal(read(dataset).frames[0], np.dstack([VOLUME[0]] * 3))
 
 
 def test_ybr_becomes_rgb_exactly_once(read):

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import hashlib
 import json
+import os
 import platform
 import time
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from retifuse.files import write_json
 Precision = Literal["float32", "bfloat16", "float16"]
 
 _WORTHWHILE_SPEEDUP = 1.4
+_AMPLE_MEMORY = 20 * 10**9
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
@@ -91,8 +93,12 @@ def _step_seconds(network: nn.Module, batch: Tensor, hardware: Hardware) -> floa
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    """glibc hands every large tensor back to the kernel, and each step then faults it in anew."""
-    if platform.libc_ver()[0] != "glibc":
+    """glibc hands every large tensor back to the kernel, and each step then faults it in anew.
+
+    Keeping them is faster but raises the peak, so small machines go without.
+    """
+    is_glibc = platform.libc_ver()[0] == "glibc"
+    if not is_glibc or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < _AMPLE_MEMORY:
         yield
         return
     libc = ctypes.CDLL(None)
