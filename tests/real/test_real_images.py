@@ -6,9 +6,11 @@ import pytest
 from drawing import resaved, save
 
 import retifuse
+from retifuse.datasets.fingerprints import fingerprint, similarity
 from retifuse.datasets.loader import load_dataset
 from retifuse.errors import UnreadableImageError
 from retifuse.images.fundus import crop_to_retina
+from retifuse.images.pixels import to_grey
 from retifuse.images.preprocess import Preprocessing, preprocess
 from retifuse.images.reader import read_scans
 
@@ -53,6 +55,12 @@ def test_copies_are_found_and_different_eyes_are_not_confused(shared, tmp_path, 
         originals = {(tmp_path / file).read_bytes() for file in group if "copy-" not in file}
         assert len(originals) == 1, group
     assert sum("copy-" in file for group in groups for file in group) == len(planted)
+
+
+def test_grey_photographs_from_one_camera_are_not_alike(shared):
+    paths = sorted((shared / "idrid" / "test").iterdir())
+    prints = np.array([fingerprint(to_grey(pixels_of(path))) for path in paths])
+    assert np.triu(similarity(prints[:, None], prints), 1).max() < 0.6
 
 
 def test_the_crop_holds_on_every_photograph(shared):

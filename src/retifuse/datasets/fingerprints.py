@@ -26,7 +26,7 @@ _NOISE = 0.15  # in grey levels: detail fainter than this is not amplified
 
 def fingerprint(pixels: Pixels) -> Fingerprints:
     grey = to_grey(pixels)
-    if is_colour(pixels):
+    if is_colour(pixels) or _is_round(grey):
         with suppress(RejectedImageError):
             grey = _inside_of_retina(to_grey(crop_to_retina(pixels)))
     small = cv2.resize(grey.astype(np.float32), (SIDE, SIDE), interpolation=cv2.INTER_AREA)
@@ -41,6 +41,12 @@ def similarity(first: Fingerprints, second: Fingerprints) -> NDArray[np.float32]
     a, b = first.astype(np.float32), second.astype(np.float32)
     lengths = np.sqrt(np.vecdot(a, a) * np.vecdot(b, b))
     return cast(NDArray[np.float32], np.vecdot(a, b) / np.maximum(lengths, 1))
+
+
+def _is_round(grey: Pixels) -> bool:
+    """A red-free photograph: dark in each corner, and lit all over its middle."""
+    coarse = resize(grey[:: max(1, len(grey) // 96), :: max(1, len(grey) // 96)], 16, 16)
+    return bool(coarse[3:13, 5:11].min() > 2 * int(coarse[::15, ::15].max()) + 10)
 
 
 def _inside_of_retina(grey: Pixels) -> Pixels:
