@@ -54,7 +54,7 @@ def describe_split(run: Run, ledger: Ledger, recipe: Recipe) -> list[str]:
         f"{counts[UNREADABLE]} unreadable images are not used; audit.json gives the "
         "causes.": counts[UNREADABLE],
         f"{counts[SURPLUS]} images are not used, to balance the classes.": counts[SURPLUS],
-        f"{conflicts} images have copies with another label; see audit.json.": conflicts,
+        f"{conflicts} groups of copies have conflicting labels; see audit.json.": conflicts,
         "The split is by image, not by patient: test figures will be too good wherever a "
         "patient has several images.": recipe.split.by == "image",
         f"{unknown} images have no patient id, so one person's images may lie in several "
