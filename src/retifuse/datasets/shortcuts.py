@@ -13,7 +13,7 @@ _MIN_STANDARD_ERRORS = 3
 
 def describe_shortcuts(survey: Survey, groups: Indices) -> Iterator[str]:
     """Learn the class from one property on half the patients, and try that on the other half."""
-    read = np.flatnonzero([not facts.error for facts in survey.facts])
+    read = survey.readable
     facts = [survey.facts[index] for index in read]
     classes, labels = np.unique([survey.samples[i].label for i in read], return_inverse=True)
     if len(classes) < 2:

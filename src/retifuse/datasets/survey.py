@@ -8,7 +8,7 @@ import numpy as np
 
 from retifuse.datasets import fingerprints
 from retifuse.datasets.dataset import Sample
-from retifuse.datasets.duplicates import Appearances
+from retifuse.datasets.duplicates import Appearances, Indices
 from retifuse.errors import RejectedImageError, UnreadableImageError
 from retifuse.images.pixels import is_colour
 from retifuse.images.reader import DECODE_SIDE, read_scans
@@ -30,6 +30,10 @@ class Survey:
     samples: list[Sample]  # with the patient and eye that their files carry
     facts: list[FileFacts]
     appearances: Appearances
+
+    @property
+    def readable(self) -> Indices:
+        return np.flatnonzero([not facts.error for facts in self.facts])
 
 
 def survey(

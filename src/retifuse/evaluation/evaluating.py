@@ -14,7 +14,7 @@ from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.tables import Columns
 from retifuse.errors import RetifuseError
 from retifuse.evaluation.metrics import Scorer
-from retifuse.evaluation.report import REPORT_FILE, write_evaluation_report
+from retifuse.evaluation.report import REPORT_FILE, write_report
 from retifuse.evaluation.selection import Overlap, Selection, choose_split, select
 from retifuse.evaluation.summary import summarise
 from retifuse.evaluation.truth import in_model_classes
@@ -82,7 +82,8 @@ def evaluate(
     result = Evaluation(metrics=metrics, predictions=predictions, truth=truth)
     if output:
         _write(Path(output), result, classes)
-        write_evaluation_report(Path(output) / REPORT_FILE, metrics, scorer, model.manifest)
+        report = Path(output) / REPORT_FILE
+        write_report(report, "evaluation.html", metrics, scorer, manifest=model.manifest)
     return result
 
 
@@ -128,7 +129,6 @@ def _scorer(
         classes,
         np.array([classes.index(truth[index]) for index in labelled], np.intp),
         np.array(probabilities).reshape(-1, len(classes)),
-        predicted=np.array([classes.index(predictions[i].label) for i in labelled], np.intp),
         referable_threshold=model.manifest.thresholds.referable,
     )
     return scorer, labelled

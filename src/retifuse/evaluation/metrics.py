@@ -28,11 +28,10 @@ class Scorer:
         truth: Indices,
         probabilities: Floats,
         *,
-        predicted: Indices | None = None,
         referable_threshold: float = 0.5,
     ) -> None:
         self.classes, self.truth, self.probabilities = tuple(classes), truth, probabilities
-        self.predicted = probabilities.argmax(axis=1) if predicted is None else predicted
+        self.predicted = probabilities.argmax(axis=1)
         self._ranks = [_ranks(column) for column in probabilities.T]
         referable_chance = probabilities[:, FIRST_REFERABLE_GRADE:].sum(axis=1)
         self._referable_ranks = _ranks(referable_chance)

@@ -10,7 +10,6 @@ from retifuse.evaluation.intervals import RESAMPLES
 from retifuse.evaluation.metrics import CLASS_METRICS, Scorer
 from retifuse.evaluation.summary import headlines, with_interval
 from retifuse.files import writing
-from retifuse.inference.manifest import Manifest
 
 REPORT_FILE = "report.html"
 
@@ -34,9 +33,3 @@ def write_report(
     )
     with writing(path) as stream:
         stream.write(page)
-
-
-def write_evaluation_report(
-    path: Path, metrics: Mapping[str, Any], scorer: Scorer, manifest: Manifest
-) -> None:
-    write_report(path, "evaluation.html", metrics, scorer, manifest=manifest)

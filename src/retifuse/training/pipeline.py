@@ -91,7 +91,7 @@ def _train_and_export(
     classes: Sequence[str],
     device: torch.device,
 ) -> None:
-    if any(run.checkpoint.glob("*.safetensors")):
+    if run.has_progress:
         log.info("Resuming %s", run.folder)
     try:
         examples, ledger = prepare(run, dataset, classes, recipe)

@@ -97,7 +97,7 @@ def _audit_and_split(
             "label them one by one."
         )
     copies = copy_groups(seen.appearances)
-    read = np.flatnonzero([not facts.error for facts in seen.facts])
+    read = seen.readable
     splits = np.full(len(samples), UNREADABLE)
     if len(read):
         usable = [samples[index] for index in read]

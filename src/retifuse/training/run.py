@@ -58,6 +58,10 @@ class Run(PathLike[str]):
         # The checkpoint goes last, so a model without one is complete even if files were moved.
         return self.model.exists() and (self.report.exists() or not self.checkpoint.exists())
 
+    @property
+    def has_progress(self) -> bool:
+        return any(self.checkpoint.glob("*.safetensors"))
+
     def findings(self) -> list[dict[str, Any]]:
         return list(json.loads(self.audit.read_bytes())["findings"])
 
@@ -103,7 +107,7 @@ class Run(PathLike[str]):
 
     def abandon(self) -> None:
         """Free the folder of a run that could not start, so that a corrected command may use it."""
-        if not self.model.exists() and not any(self.checkpoint.glob("*.safetensors")):
+        if not self.model.exists() and not self.has_progress:
             self.drop_checkpoint()
             for name in (RECIPE_FILE, RUN_FILE):
                 (self.folder / name).unlink()
