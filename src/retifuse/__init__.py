@@ -2,23 +2,31 @@
 
 import importlib
 import os
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from retifuse.errors import RetifuseError, needs_extra
 
-# Both libraries read these once, when they are imported.
+# The libraries read these once, when they are imported.
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from retifuse.comparison.comparing import compare
     from retifuse.datasets.auditing import Audit, audit
     from retifuse.datasets.tables import Columns
+    from retifuse.evaluation.calibrating import calibrate
     from retifuse.evaluation.evaluating import Evaluation, evaluate
+    from retifuse.inference.job import predict
     from retifuse.inference.manifest import info
-    from retifuse.inference.model import Model, load
+    from retifuse.inference.model import Model
+    from retifuse.inference.patients import sum_up
     from retifuse.inference.predictions import Prediction
+    from retifuse.inference.routing import load
+    from retifuse.serving.server import serve
     from retifuse.training.pipeline import train
 
 __all__ = [
@@ -29,9 +37,14 @@ __all__ = [
     "Prediction",
     "RetifuseError",
     "audit",
+    "calibrate",
+    "compare",
     "evaluate",
     "info",
     "load",
+    "predict",
+    "serve",
+    "sum_up",
     "train",
 ]
 
@@ -41,18 +54,28 @@ _HOMES = {
     "datasets.tables": ("Columns",),
     "evaluation.evaluating": ("Evaluation", "evaluate"),
     "inference.manifest": ("info",),
-    "inference.model": ("Model", "load"),
+    "inference.model": ("Model",),
+    "inference.patients": ("sum_up",),
+    "inference.routing": ("load",),
+    "inference.job": ("predict",),
+    "serving.server": ("serve",),
+    "training.pipeline": ("train",),
+    "comparison.comparing": ("compare",),
+    "evaluation.calibrating": ("calibrate",),
     "inference.predictions": ("Prediction",),
+}
+_EXTRAS = {
+    "train": ("train", "Training"),
+    "compare": ("train", "Comparing"),
+    "serve": ("serve", "Serving"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "train":
-        with needs_extra("train", "Training"):
-            return importlib.import_module("retifuse.training.pipeline").train
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(f"retifuse.{module}"), name)
+            with needs_extra(*_EXTRAS[name]) if name in _EXTRAS else nullcontext():
+                return getattr(importlib.import_module(f"retifuse.{module}"), name)
     raise AttributeError(f"module 'retifuse' has no attribute {name!r}")
 
 

@@ -1,5 +1,6 @@
 """Work on many files at once. Threads suffice: Pillow, OpenCV and hashlib release the GIL."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,11 +11,19 @@ import cv2
 T = TypeVar("T")
 R = TypeVar("R")
 MAX_WORKERS = 8
+_limit: int | None = None
 
 
 def usable_cores() -> int:
     """Unlike `os.cpu_count`, this honours a container's quota and the process's affinity."""
-    return cv2.getNumberOfCPUs()
+    return min(cv2.getNumberOfCPUs(), _limit or sys.maxsize)
+
+
+def limit_cores(count: int) -> None:
+    """For a process that shares its machine with others of its kind."""
+    global _limit
+    _limit = count
+    cv2.setNumThreads(count)
 
 
 def map_in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

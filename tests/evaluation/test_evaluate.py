@@ -10,6 +10,8 @@ from PIL import Image
 
 import retifuse
 from retifuse import RetifuseError
+from retifuse.datasets.dataset import Sample
+from retifuse.evaluation.gallery import picture_of
 
 
 def read_rows(path):
@@ -176,3 +178,66 @@ def test_class_names_stay_text_in_the_report(oct_run, tmp_path):
 def test_results_never_overwrite_a_run(oct_data, oct_run):
     with pytest.raises(RetifuseError, match="folder of their own"):
         retifuse.evaluate(oct_data, oct_run, oct_run)
+
+
+@pytest.fixture
+def clinic(tmp_path):
+    """Two eyes of each of four patients; the last label is wrong."""
+    drawn = ["NORMAL", "DME", "NORMAL", "NORMAL", "CNV", "DRUSEN", "NORMAL", "NORMAL"]
+    rows = []
+    for at, label in enumerate(drawn):
+        name = save(tmp_path / f"secret{at // 2}-{at}.png", bscan(8800 + at, label)).name
+        truth, site = "DME" if at == 7 else label, ["North", "north", "<b>South", ""][at // 2]
+        rows.append((name, truth, f"secret{at // 2}", "LR"[at % 2], site))
+    return write_table(tmp_path / "clinic.csv", "image,label,patient,eye,Site name", rows)
+
+
+def test_by_patient_the_worst_eye_is_the_truth_and_the_answer(oct_run, clinic):
+    result = retifuse.evaluate(clinic, oct_run, by="patient", prevalence=0.1)
+    assert result.truth == ["DME", "NORMAL", "CNV", "DME"]
+    assert [row.label for row in result.predictions] == ["DME", "NORMAL", "CNV", "NORMAL"]
+    assert result.metrics["screening"]["referral_rate"] == pytest.approx(0.1 * 2 / 3)
+    assert retifuse.evaluate(clinic, oct_run, by="eye").metrics["n"] == 8
+
+
+def test_figures_break_down_by_any_column(oct_run, oct_data, clinic, shell, tmp_path):
+    shell("evaluate", clinic, "--model", oct_run, "-o", tmp_path / "r", "--breakdown", "site_name")
+    groups = json.loads((tmp_path / "r" / "metrics.json").read_text())["breakdown"]["site_name"]
+    assert {name: (group["n"], group["accuracy"]) for name, group in groups.items()} == {
+        "North": (4, 1),
+        "<b>South": (2, 1),
+        "(empty)": (2, 0.5),
+    }
+    assert "&lt;b&gt;South" in (tmp_path / "r" / "report.html").read_text(encoding="utf-8")
+    for data, message in ((clinic, "no column 'sex'"), (oct_data, "needs a label table")):
+        with pytest.raises(RetifuseError, match=message):
+            retifuse.evaluate(data, oct_run, breakdown=["sex"])
+
+
+@pytest.mark.parametrize("show_ids", [False, True])
+def test_a_report_stands_alone_and_names_no_one_unless_asked(oct_run, clinic, tmp_path, show_ids):
+    retifuse.evaluate(clinic, oct_run, tmp_path / "r", show_ids=show_ids)
+    page = (tmp_path / "r" / "report.html").read_text(encoding="utf-8")
+    assert ("secret3-7.png: DME" if show_ids else "Row 9: DME") in page
+    assert ("secret" in page) == show_ids
+    assert page.count(' src="') == page.count(' src="data:') == 8
+    assert read_rows(tmp_path / "r" / "tables" / "metrics.csv")[0]["value"] == "0.875"
+    assert len(list((tmp_path / "r" / "figures").glob("*.svg"))) == 4
+
+
+def test_a_name_burned_in_beside_the_retina_is_not_shown(tmp_path):
+    photo = fundus(size=(400, 240))
+    photo[8:28:2, 4:70] = 255
+    sample = Sample(path=save(tmp_path / "a.png", photo), name="a", label="")
+    shown = picture_of(sample, "fundus", show_ids=False)
+    assert np.abs(np.diff(shown[8:28, 4:70].astype(int), axis=0)).max() < 15
+    assert np.array_equal(shown[80:160, 160:240], photo[80:160, 160:240])
+
+
+def test_five_grades_are_scored_on_three_class_labels(dr_run, tmp_path):
+    for name, grade in (("NO_DR", 0), ("NPDR", 2), ("PDR", 4)):
+        save(tmp_path / name / "a.png", fundus(600 + grade, grade))
+    result = retifuse.evaluate(tmp_path, dr_run)
+    stages = [row.stage for row in retifuse.load(dr_run).predict(tmp_path)]
+    assert result.metrics["classes"] == result.truth == ["NO_DR", "NPDR", "PDR"]
+    assert [row.label for row in result.predictions] == stages

@@ -96,6 +96,7 @@ def test_wilson_agrees_with_scipy(trials, share):
 def test_141_of_141_is_not_certainty():
     bounds = summary_of(np.diag([41, 40, 30, 20, 10]), DR_GRADES)["intervals"]
     assert bounds["accuracy"] == pytest.approx([0.9735, 1], abs=1e-4)
+    assert bounds.pop("calibration_error") is bounds.pop("brier") is None
     everything = [
         *(b for one in bounds.pop("per_class").values() for b in one.values()),
         *bounds.values(),

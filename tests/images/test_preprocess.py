@@ -1,3 +1,6 @@
+import warnings
+from contextlib import suppress
+
 import cv2
 import numpy as np
 import pytest
@@ -105,3 +108,37 @@ def test_a_burned_in_icon_is_erased(colour, place):
     cv2.rectangle(marked, (*place, 40, 40), colour, 2)
     cv2.putText(marked, "T N", (place[0] + 4, place[1] + 25), 0, 0.5, colour, 2)
     assert difference(marked, scan, OCT).max() <= 8
+
+
+FLAT = Preprocessing(modality="oct", size=128, height=64, normalise=True)
+EVEN = Preprocessing(modality="fundus", size=128, normalise=True)
+
+
+def likeness(one, other):
+    return np.corrcoef(*(cv2.blur(picture, (3, 3)).ravel() for picture in (one, other)))[0, 1]
+
+
+@given(st.integers(0, 99), st.floats(-0.2, 0.2), st.floats(0.6, 1.6), st.floats(0.7, 1.5))
+def test_a_flattened_scan_forgets_tilt_scale_and_gamma(seed, tilt, stretch, gamma):
+    scan = bscan(seed, size=(384, 320))
+    matrix, size = np.array([[1, 0, 0], [tilt, stretch, -192 * tilt]]), (384, int(320 * stretch))
+    other = cv2.warpAffine(scan, matrix, size, borderMode=cv2.BORDER_REFLECT)
+    other = (255 * (other / 255) ** gamma).astype(np.uint8)
+    assert likeness(preprocess(scan, FLAT), preprocess(other, FLAT)) > 0.9
+
+
+@given(st.integers(0, 99), st.floats(-0.3, 0.3), st.tuples(*[st.floats(0.5, 1)] * 3))
+def test_a_normalised_photograph_forgets_lighting_and_colour(seed, slope, gains):
+    photo = fundus(seed, 2)
+    light = np.linspace(1 - abs(slope), 1, photo.shape[1])[:: 1 if slope > 0 else -1, None] * gains
+    plain, lit = preprocess(photo, EVEN), preprocess((photo * light).astype(np.uint8), EVEN)
+    assert np.abs(plain.astype(int) - lit).mean() < 2.5
+
+
+@given(st.integers(0, 999), st.integers(8, 90), st.integers(8, 90), st.sampled_from([FLAT, EVEN]))
+def test_normalising_any_picture_gives_pixels_or_a_rejection(seed, height, width, settings):
+    random = np.random.default_rng(seed)
+    picture = random.integers(256, size=(height, width, 3), dtype=np.uint8)
+    picture *= random.random((height, width, 1)) < random.random() ** 4
+    with suppress(RejectedImageError), warnings.catch_warnings(action="error"):
+        assert preprocess(picture, settings).shape == settings.shape

@@ -14,8 +14,6 @@ from PIL import Image
 from pydicom import uid
 
 import retifuse
-from retifuse.datasets.classes import DR_GRADES
-from retifuse.inference.predictions import Prediction
 
 
 def test_a_folder_with_bad_files_gets_a_row_for_each(oct_run, shell, tmp_path):
@@ -112,12 +110,6 @@ def test_five_grade_models_add_referable(dr_run, shell, tmp_path):
     assert [row["status"] for row in rows[2:]] == ["rejected", "rejected"]
 
 
-def test_a_label_that_disagrees_with_the_referral_is_uncertain():
-    spread = dict(zip(DR_GRADES, (0.35, 0.05, 0.3, 0.2, 0.1), strict=True))
-    row = Prediction(file="a").with_probabilities(spread).with_referral(0.5)
-    assert (row.label, row.referable, row.status) == ("NO_DR", True, "uncertain")
-
-
 def test_a_patient_id_stays_text_in_a_spreadsheet(oct_run, shell, tmp_path):
     path = write_dicom(tmp_path / "a.dcm", dicom(bscan(), TOMOGRAPHY, PatientID="=1+1"))
     (row,) = csv.DictReader(io.StringIO(shell("predict", path, "--model", oct_run).out))
@@ -156,12 +148,13 @@ def test_a_damaged_model_is_a_clear_error(oct_run, shell, tmp_path, file, conten
 
 WITHOUT_PYTORCH = """
 import os, sys
-sys.modules.update(dict.fromkeys(["torch", "timm", "onnx", "safetensors", "eyepy", "filelock"]))
+sys.modules.update(dict.fromkeys(["torch", "timm", "onnx", "safetensors", "eyepy", "fastapi"]))
 import retifuse
 data, run, output = sys.argv[1:]
 assert os.environ["ORT_DISABLE_TELEMETRY"] == "1" and "onnxruntime" not in sys.modules
 print(len(retifuse.load(run).predict(data)), retifuse.audit(data).n)
 print(retifuse.evaluate(data, run, output).metrics["n"])
+retifuse.calibrate(data, run, output + "/ours").predict(data + "/CNV/CNV-0-1.png", heatmaps=output)
 try:
     retifuse.train(data, output)
 except retifuse.RetifuseError as error:

@@ -28,7 +28,7 @@ def test_fundus_concat_feeds_2560_features_to_its_mlp():
 
 @pytest.mark.parametrize(("backbone", "width"), [("test_vit", 64), ("test_efficientnet", 256)])
 def test_any_timm_backbone_is_a_stream_at_any_size(backbone, width):
-    stream = Stream(StreamSpec(backbone=backbone, pretrained=False, size=64), 96, None)
+    stream = Stream(StreamSpec(backbone=backbone, pretrained=False, size=64), (96, 96), None)
     assert stream(torch.zeros(2, 96, 96, 1, dtype=torch.uint8)).shape == (2, width)
 
 
@@ -37,26 +37,26 @@ def test_weights_come_from_the_folder_that_the_user_names(tmp_path, name):
     original = timm.create_model("test_resnet").state_dict()
     (tmp_path / name).parent.mkdir(exist_ok=True)
     save_file(original, tmp_path / name)
-    loaded = Stream(StreamSpec(backbone="test_resnet"), 64, tmp_path).backbone.state_dict()
+    loaded = Stream(StreamSpec(backbone="test_resnet"), (64, 64), tmp_path).backbone.state_dict()
     assert all(torch.equal(tensor, original[key]) for key, tensor in loaded.items())
 
 
 def test_weights_that_cannot_be_had_are_an_error(tmp_path, monkeypatch):
     spec = StreamSpec(backbone="test_resnet")
     with pytest.raises(RetifuseError, match="has no weights for test_resnet"):
-        Stream(spec, 64, tmp_path)
+        Stream(spec, (64, 64), tmp_path)
     save_file({"other": torch.zeros(1)}, tmp_path / "test_resnet.safetensors")
     with pytest.raises(RetifuseError, match="could not be had"):
-        Stream(spec, 64, tmp_path)
+        Stream(spec, (64, 64), tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(RetifuseError, match=r"(?s)from the hub.*--weights DIR"):
-        Stream(spec, 64, None)
+        Stream(spec, (64, 64), None)
 
 
 def test_weights_come_from_the_hub():
     try:
-        stream = Stream(StreamSpec(backbone="resnet18.a1_in1k"), 64, None)
+        stream = Stream(StreamSpec(backbone="resnet18.a1_in1k"), (64, 64), None)
     except RetifuseError:
         pytest.skip("needs the model hub")
     assert stream.backbone.bn1.num_batches_tracked > 1000
@@ -64,7 +64,7 @@ def test_weights_come_from_the_hub():
 
 def test_a_misspelt_backbone_gets_suggestions():
     with pytest.raises(RetifuseError, match=r"Closest names: .*resnet50"):
-        Stream(StreamSpec(backbone="resnt50"), 64, None)
+        Stream(StreamSpec(backbone="resnt50"), (64, 64), None)
 
 
 @pytest.mark.parametrize(

@@ -49,14 +49,15 @@ def assert_onnx_agrees_with_pytorch(run, path):
     network = build_network(recipe, len(model.classes)).eval()
     checkpoints.load_weights(run / "model" / "weights.safetensors", network)
     pixels = preprocess(read_scans(path)[0].frames[0], recipe.preprocessing)
-    expected = network(torch.from_numpy(pixels[None])).softmax(1)[0].tolist()
+    logits = network(torch.from_numpy(pixels[None]))
+    expected = (logits / model.manifest.calibration.temperature).softmax(1)[0].tolist()
     assert list(model.predict(path)[0].probabilities.values()) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_finished_run(oct_run):
     assert {path.name for path in oct_run.glob("[!.]*")} == {
         *"model recipe.toml split.csv history.csv".split(),
-        *"report.html audit.json run.json ledger.npz".split(),
+        *"report.html audit.json run.json ledger.npz figures tables".split(),
     }
     history = read_rows(oct_run / "history.csv")
     assert len(history) == 40
@@ -70,8 +71,10 @@ def test_pytorch_and_onnx_agree_from_the_file_on(oct_run, dr_run, tmp_path):
 
 def test_the_weights_of_the_lowest_validation_loss_are_kept(dr_data, dr_run):
     result = retifuse.evaluate(dr_data, dr_run, split="val")
-    pairs = zip(result.predictions, result.truth, strict=True)
-    loss = -np.mean([np.log(row.probabilities[truth]) for row, truth in pairs])
+    chances = np.array([list(row.probabilities.values()) for row in result.predictions])
+    chances **= retifuse.info(dr_run).calibration.temperature
+    truth = [retifuse.info(dr_run).classes.index(name) for name in result.truth]
+    loss = -np.mean(np.log(chances[np.arange(len(truth)), truth] / chances.sum(axis=1)))
     losses = [float(row["val_loss"]) for row in read_rows(dr_run / "history.csv")]
     assert loss == pytest.approx(min(losses), abs=1e-3)
     assert min(losses) < losses[-1] - 1e-3

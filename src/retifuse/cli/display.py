@@ -20,6 +20,10 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text)
 
 
+def show(text: str) -> None:
+    print(printable(text))
+
+
 def table(rows: Iterable[Sequence[object]], *, align: str = "<") -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
@@ -55,27 +59,47 @@ def audit_text(audit: Audit) -> str:
     return "\n".join(lines)
 
 
-def metrics_text(metrics: Mapping[str, Any], headlines: Mapping[str, str]) -> str:
+def metrics_text(metrics: Mapping[str, Any]) -> str:
+    from retifuse.evaluation.summary import SCREENING, headlines
+
     counts = (
-        f"Split {metrics['split']}: {metrics['n']} images, of which {metrics['n_labelled']} "
-        f"({metrics['coverage']:.1%}) got a label. In brackets: 95 % intervals."
+        f"Split {metrics['split']}: {metrics['n']} {metrics['by']}s, of which "
+        f"{metrics['n_labelled']} ({metrics['coverage']:.1%}) got a label and {metrics['n_ok']} "
+        f"({metrics['ok_share']:.1%}) are ok. In brackets: 95 % intervals."
     )
     classes = metrics["classes"]
     rows = [[name, *row] for name, row in zip(classes, metrics["confusion_matrix"], strict=True)]
     matrix = table([["truth \\ predicted", *classes], *rows], align=">")
-    return "\n\n".join([counts, table(headlines.items()), matrix])
+    parts = [counts, table(headlines(metrics).items()), matrix]
+    if (referrals := metrics["screening"]) and referrals["prevalence_is_stated"]:
+        figures = table(headlines(referrals, SCREENING).items())
+        parts.append(f"Screening at a prevalence of {referrals['prevalence']:.1%}:\n{figures}")
+    for column, groups in metrics["breakdown"].items():
+        lines = [
+            [value, g["n"], g["n_labelled"], headlines(g)["Accuracy"]]
+            for value, g in groups.items()
+        ]
+        parts.append(table([[column, "n", "labelled", "accuracy"], *lines]))
+    return "\n\n".join(parts)
+
+
+def comparison_text(rows: Sequence[Mapping[str, Any]], verdict: Sequence[str]) -> str:
+    from retifuse.evaluation.summary import with_interval
+
+    lines = [
+        [
+            row["variant"],
+            with_interval(row["balanced_accuracy"], None),
+            with_interval(row["difference"], [row["difference_low"], row["difference_high"]]),
+            row["verdict"],
+        ]
+        for row in rows
+    ]
+    heading = ["", "balanced accuracy", "difference from the full model", ""]
+    return f"{table([heading, *lines])}\n\n{' '.join(verdict)}"
 
 
 def manifest_text(manifest: Manifest) -> str:
-    origin, preprocessing = manifest.provenance, manifest.preprocessing
-    facts = {
-        "Recipe": origin.recipe["name"],
-        "Classes": ", ".join(manifest.classes),
-        "Input": f"{preprocessing.modality}, {preprocessing.size} pixels a side",
-        "Streams": ", ".join(stream["backbone"] for stream in origin.recipe["streams"]),
-        "Parameters": f"{manifest.parameters:,}",
-        "Trained on": ", ".join(f"{n} {name}" for name, n in origin.training_images.items()),
-        "Made with": ", ".join(f"{name} {number}" for name, number in origin.versions.items()),
-        "Format": manifest.format_version,
-    }
-    return table(facts.items())
+    from retifuse.inference.description import describe_model
+
+    return table(describe_model(manifest).items())

@@ -5,7 +5,7 @@ import logging
 import sys
 import warnings
 
-from retifuse.cli.commands import app
+from retifuse.cli.app import app
 from retifuse.cli.display import printable
 from retifuse.errors import RetifuseError
 from retifuse.progress import log

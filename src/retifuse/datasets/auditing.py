@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from retifuse.arrays import Indices
 from retifuse.datasets.classes import DR_GRADES
 from retifuse.datasets.dataset import SPLITS, Dataset, Sample
-from retifuse.datasets.duplicates import Indices, copy_groups
+from retifuse.datasets.duplicates import copy_groups
 from retifuse.datasets.labels import ClassMap, derive_classes
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.shortcuts import describe_shortcuts

@@ -58,7 +58,7 @@ def match_class(label: str, classes: Sequence[str]) -> str | None:
     grade = dr_name(label)
     if tuple(classes) == DR_STAGES and grade in DR_GRADES[1:4]:
         return "NPDR"
-    return grade if tuple(classes) in (DR_GRADES, DR_STAGES) and grade in classes else None
+    return grade if is_ordered(classes) and grade in classes else None
 
 
 def are_dr_labels(labels: Collection[str]) -> bool:
@@ -67,5 +67,18 @@ def are_dr_labels(labels: Collection[str]) -> bool:
     return None not in names and {"NO_DR", "PDR"} < names
 
 
+def is_ordered(classes: Sequence[str]) -> bool:
+    return tuple(classes) in (DR_GRADES, DR_STAGES)
+
+
 def healthy_class(classes: Sequence[str]) -> str | None:
     return next((name for name in classes if name_key(name) in _HEALTHY), None)
+
+
+def severity(label: str, classes: Sequence[str]) -> int:
+    """How urgent a class is. Users' own classes are all alike, except for the normal one."""
+    if is_ordered(classes):
+        return classes.index(label)
+    if set(classes) <= set(OCT_CLASSES):
+        return ("NORMAL", "DRUSEN", "DME", "CNV").index(label)
+    return int(healthy_class(classes) not in (label, None))

@@ -27,6 +27,7 @@ class Sample:
     patient: str = ""
     eye: str = ""
     split: str = ""
+    others: tuple[str, ...] = ()  # the cells of the further columns that were asked for
     row: str = ""  # where a table lists it, as in "labels.csv row 12"
 
     @property

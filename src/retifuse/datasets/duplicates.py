@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from retifuse.arrays import Indices
 from retifuse.datasets.fingerprints import LENGTH, Fingerprints, similarity
 
 # B-scans of different eyes are more alike than photographs are; docs/audit.md has the margins.
@@ -20,8 +21,6 @@ _MAX_DIFFERING_BITS = 170  # a cosine of 0.7 flips 130 of them, give or take 10
 _SORTINGS = 96
 _NEIGHBOURS = 12
 _CHUNK = 4096
-
-Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)

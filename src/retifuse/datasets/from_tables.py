@@ -111,6 +111,7 @@ def _add_rows(dataset: Dataset, table: Path, rows: list[Row], locator: Locator, 
             patient=_patient_id(row.patient) or patient,
             eye=parse_eye(row.eye) or eye,
             split=split,
+            others=row.others,
             row=place,
         )
         (dataset.samples if len(matches) == 1 else dataset.missing).append(sample)

@@ -7,7 +7,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from retifuse.arrays import Indices
 from retifuse.datasets.duplicates import Appearances
+from retifuse.datasets.splits import inseparable_groups
 from retifuse.files import replacing
 
 LEDGER_FILE = "ledger.npz"
@@ -18,6 +20,11 @@ class Ledger:
     splits: NDArray[np.str_]
     patients: NDArray[np.str_]
     appearances: Appearances
+
+    def groups(self, rows: Indices) -> Indices:
+        """Among these rows, one patient's images and exact copies share a number."""
+        copies = np.unique(self.appearances.digests[rows], axis=0, return_inverse=True)[1]
+        return inseparable_groups(self.patients[rows].tolist(), copies)
 
     def save(self, run: Path) -> None:
         with replacing(run / LEDGER_FILE) as scratch, scratch.open("wb") as file:

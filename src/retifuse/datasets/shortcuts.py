@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from retifuse.datasets.duplicates import Indices
+from retifuse.arrays import Indices
 from retifuse.datasets.survey import Survey
 
 _MIN_GAIN = 0.15  # of the way from chance to perfect

@@ -8,8 +8,9 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from retifuse.arrays import Indices
 from retifuse.datasets.dataset import SPLITS, Sample
-from retifuse.datasets.duplicates import Indices, linked_groups
+from retifuse.datasets.duplicates import linked_groups
 from retifuse.settings import Settings
 
 # What a split can say of an image besides train, val and test.

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from retifuse.arrays import Indices
 from retifuse.datasets import fingerprints
 from retifuse.datasets.dataset import Sample
-from retifuse.datasets.duplicates import Appearances, Indices
+from retifuse.datasets.duplicates import Appearances
 from retifuse.errors import RejectedImageError, UnreadableImageError
 from retifuse.images.pixels import is_colour
 from retifuse.images.reader import DECODE_SIDE, read_scans

@@ -5,7 +5,7 @@ import io
 import re
 import unicodedata
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,10 @@ class Columns:
     patient: str | None = None
     eye: str | None = None
     split: str | None = None
+    others: tuple[str, ...] = ()  # further columns to read, such as a site
+
+    def by_role(self) -> dict[str, str | None]:
+        return {role: getattr(self, role) for role in _HEADINGS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +52,7 @@ class Row:
     patient: str = ""
     eye: str = ""
     split: str = ""
+    others: tuple[str, ...] = ()
     overflows: bool = False  # has more cells than the header
 
 
@@ -65,13 +70,14 @@ def read_table(path: Path, columns: Columns) -> list[Row]:
         heading, *values_below = (line[at] for line in cells[header:] if at < len(line))
         if name_key(heading) != "split" and not any(map(parse_split, values_below)):
             del places["split"]  # a "set" of another kind
-    rows = []
+    rows, further = [], [_column(path, cells[header], heading) for heading in columns.others]
     for number, line in enumerate(cells[header + 1 :], header + 2):
-        values = {key: _clean(line[at]) if at < len(line) else "" for key, at in places.items()}
-        _check_encoding(path, number, "".join(values.values()))
+        values = {key: _cell(line, at) for key, at in places.items()}
+        others = tuple(_cell(line, at) for at in further)
+        _check_encoding(path, number, "".join([*values.values(), *others]))
         if any(values.values()):
             overflows = any(_clean(cell) for cell in line[len(cells[header]) :])
-            rows.append(Row(number, **values, overflows=overflows))
+            rows.append(Row(number, **values, others=others, overflows=overflows))
     return rows
 
 
@@ -162,6 +168,21 @@ def _clean(cell: str) -> str:
     return unicodedata.normalize("NFC", cell).strip().strip("\0\u200b\ufeff").strip()
 
 
+def _cell(line: list[str], at: int) -> str:
+    return _clean(line[at]) if at < len(line) else ""
+
+
+def _column(path: Path, header: list[str], heading: str) -> int:
+    keys = [name_key(_clean(cell)) for cell in header]
+    if (count := keys.count(name_key(_clean(heading)))) > 1:
+        raise RetifuseError(f"{path} has two columns {heading!r}. Rename one.")
+    if not count:
+        raise RetifuseError(
+            f"{path} has no column {heading!r}. Its columns are: {', '.join(header)}."
+        )
+    return keys.index(name_key(_clean(heading)))
+
+
 def _find_header(cells: Cells, columns: Columns) -> int | None:
     for index, line in enumerate(islice(cells, _HEADER_WITHIN)):
         if {"image", "label"} <= _places(line, columns).keys():
@@ -171,9 +192,9 @@ def _find_header(cells: Cells, columns: Columns) -> int | None:
 
 def _places(header: list[str], columns: Columns) -> dict[str, int]:
     keys = [name_key(_clean(cell)) for cell in header]
-    claimed = {name_key(heading) for heading in asdict(columns).values() if heading}
+    claimed = {name_key(heading) for heading in columns.by_role().values() if heading}
     places = {}
-    for role, heading in asdict(columns).items():
+    for role, heading in columns.by_role().items():
         usual = [key for key in _HEADINGS[role].split() if key not in claimed]
         wanted = [name_key(heading)] if heading else usual
         if found := [keys.index(key) for key in wanted if key in keys]:
@@ -183,13 +204,9 @@ def _places(header: list[str], columns: Columns) -> dict[str, int]:
 
 def _check_header(path: Path, header: list[str], places: dict[str, int], columns: Columns) -> None:
     keys = [name_key(_clean(cell)) for cell in header]
-    for role, heading in asdict(columns).items():
-        if heading and role not in places:
-            raise RetifuseError(
-                f"{path} has no column {heading!r}. Its columns are: {', '.join(header)}."
-            )
-        if role in places and keys.count(keys[places[role]]) > 1:
-            raise RetifuseError(f"{path} has two columns {header[places[role]]!r}. Rename one.")
+    for role, heading in columns.by_role().items():
+        if heading or role in places:
+            _column(path, header, heading or header[places[role]])
     rivals = [key for key in _HEADINGS["label"].split() if key in keys]
     if not columns.label and len(rivals) > 1 and "label" not in rivals:
         raise RetifuseError(

@@ -1,29 +1,33 @@
 """Scoring a model on labelled images."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from retifuse.datasets.dataset import Sample
-from retifuse.datasets.labels import ClassMap, labels_of
+from retifuse.datasets.auditing import audit_survey
+from retifuse.datasets.dataset import Sample, list_some
+from retifuse.datasets.labels import ClassMap
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.tables import Columns
 from retifuse.errors import RetifuseError
-from retifuse.evaluation.metrics import Scorer
-from retifuse.evaluation.report import REPORT_FILE, write_report
+from retifuse.evaluation.model_report import ModelReport
+from retifuse.evaluation.scoring import Answers
 from retifuse.evaluation.selection import Overlap, Selection, choose_split, select
-from retifuse.evaluation.summary import summarise
-from retifuse.evaluation.truth import in_model_classes
-from retifuse.files import StrPath, write_csv, write_json, writing
-from retifuse.inference.manifest import MANIFEST_FILE, RUN_FILE
+from retifuse.evaluation.truth import in_model_classes, merged_classes
+from retifuse.files import StrPath, write_json, write_table
+from retifuse.inference.judging import judge
+from retifuse.inference.manifest import MANIFEST_FILE, RUN_FILE, Manifest
 from retifuse.inference.model import Model
-from retifuse.inference.predictions import WHOLE_VOLUME, Prediction, columns_for
+from retifuse.inference.patients import Unit, check_unit
+from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
 from retifuse.inference.volumes import summarise_volume
 from retifuse.progress import log
+
+MOST_BREAKDOWN_VALUES = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,65 +46,123 @@ def evaluate(
     class_map: Mapping[str, str] | None = None,
     overlap: Overlap = "exclude",
     columns: Columns | None = None,
+    by: Unit = "image",
+    prevalence: float | None = None,
+    breakdown: Sequence[str] = (),
+    show_ids: bool = False,
 ) -> Evaluation:
     """Score the test split, or everything if there is none; write the results to `output`.
 
     `class_map` renames or merges classes and labels. Images and patients that the run trained on
-    are left out and counted, unless `overlap` says otherwise.
+    are left out and counted, unless `overlap` says otherwise. `by` scores eyes or patients in
+    place of images. `breakdown` names columns of the label table to give figures for.
     """
-    if overlap not in get_args(Overlap):
-        raise RetifuseError(f"overlap is {overlap!r}. Choose from: {', '.join(get_args(Overlap))}.")
-    if output:
-        _check_output(Path(output))
+    _check_options(output, by, prevalence)
     model = model if isinstance(model, Model) else Model(model)
-    dataset, merge = load_dataset(data, columns), ClassMap(class_map)
-    merge.check_sources([*model.classes, *labels_of(dataset)])
-    targets = merge.of_model_classes(model.classes)
-    classes = tuple(dict.fromkeys(targets.values()))
+    breakdown = (breakdown,) if isinstance(breakdown, str) else tuple(breakdown)
+    dataset = load_dataset(data, replace(columns or Columns(), others=breakdown))
+    merge = ClassMap(class_map)
+    targets = merged_classes(dataset, model.classes, merge)
     split = choose_split(dataset, split)
     dataset, n_left_out = in_model_classes(dataset, split, targets, merge)
+    _check_breakdown(dataset.samples, breakdown)
 
     selection = select(dataset.samples, model, split, overlap)
-    if n_left_out:
-        selection.notes.append(
-            f"{n_left_out} images labelled ungradable or mapped away: not scored."
-        )
-    if model.manifest.provenance.class_map and not class_map:
-        pairs = " ".join(f"--map {a}={b}" for a, b in model.manifest.provenance.class_map.items())
-        selection.notes.append(f"The model was trained with {pairs}; these labels are not mapped.")
-    for note in selection.notes:
-        log.warning("%s", note)
-    answers = model.predict_each([sample.path for sample in selection.samples])
-    predictions = [
-        _one_answer(sample, [_merged(row, targets) for row in rows], classes)
-        for sample, rows in zip(selection.samples, answers, strict=True)
-    ]
-    truth = [sample.label for sample in selection.samples]
-    scorer, labelled = _scorer(predictions, truth, classes, model)
-    metrics = _counts(selection, predictions) | summarise(scorer, selection.groups[labelled])
-    metrics |= {"split": selection.split, "map": dict(class_map or {}), "notes": selection.notes}
-    result = Evaluation(metrics=metrics, predictions=predictions, truth=truth)
+    _add_notes(selection, model, n_left_out, by, is_mapped=bool(class_map))
+    images = answer_samples(model, selection.samples, selection.groups, targets)
+    answers = images.summed_up(by)
+    metrics = answers.metrics(prevalence) | {
+        "n_excluded": selection.n_excluded,
+        "n_seen_in_training": selection.n_seen,
+        "by": by,
+        "breakdown": {
+            column: {
+                value: images.only(rows).summed_up(by).metrics(prevalence)
+                for value, rows in _by_value(selection.samples, at).items()
+            }
+            for at, column in enumerate(breakdown)
+        },
+        "split": selection.split,
+        "map": dict(class_map or {}),
+        "notes": selection.notes,
+    }
     if output:
-        _write(Path(output), result, classes)
-        report = Path(output) / REPORT_FILE
-        write_report(report, "evaluation.html", metrics, scorer, manifest=model.manifest)
-    return result
+        write_table(Path(output) / "predictions.csv", answers.as_table())
+        write_json(Path(output) / "metrics.json", metrics)
+        found = audit_survey(dataset, answers.classes, selection.seen, selection.copies).findings
+        report = ModelReport(Path(output), model, answers, selection.samples, show_ids=show_ids)
+        parts = {selection.split: [answers.truth.count(name) for name in answers.classes]}
+        report.write("evaluation.html", metrics, [finding.kind for finding in found], parts=parts)
+    return Evaluation(metrics=metrics, predictions=answers.rows, truth=answers.truth)
 
 
-def _check_output(folder: Path) -> None:
-    if folder.is_file() or any((folder / name).exists() for name in (RUN_FILE, MANIFEST_FILE)):
+def answer_samples(
+    model: Model, samples: Sequence[Sample], groups: np.ndarray, targets: Mapping[str, str]
+) -> Answers:
+    """One row for each sample. `targets` gives each of the model's classes its merged class."""
+    classes = tuple(dict.fromkeys(targets.values()))
+    files = model.predict_each([sample.path for sample in samples])
+    rows = [
+        _one_answer(sample, [_merged(row, targets, model.manifest) for row in rows], classes)
+        for sample, rows in zip(samples, files, strict=True)
+    ]
+    return Answers(classes=classes, rows=rows, truth=[s.label for s in samples], groups=groups)
+
+
+def _check_options(output: StrPath | None, by: str, prevalence: float | None) -> None:
+    check_unit(by)
+    if prevalence is not None and not 0 < prevalence < 1:
+        raise RetifuseError(f"The prevalence is {prevalence}. Give a share, such as 0.08 for 8 %.")
+    if output and (
+        Path(output).is_file() or any(Path(output, n).exists() for n in (RUN_FILE, MANIFEST_FILE))
+    ):
         raise RetifuseError(
-            f"{folder} is a file, a run or a model. Give the results a folder of their own."
+            f"{output} is a file, a run or a model. Give the results a folder of their own."
         )
 
 
-def _merged(row: Prediction, targets: Mapping[str, str]) -> Prediction:
+def _check_breakdown(samples: Sequence[Sample], columns: Sequence[str]) -> None:
+    for at, column in enumerate(columns):
+        if samples and not samples[0].others:
+            raise RetifuseError(f"A breakdown by {column!r} needs a label table with that column.")
+        if len(values := _by_value(samples, at)) > MOST_BREAKDOWN_VALUES:
+            raise RetifuseError(
+                f"The column {column!r} has {len(values)} values ({list_some(list(values), 4)}), "
+                f"and a breakdown takes {MOST_BREAKDOWN_VALUES}. Group them in another column."
+            )
+
+
+def _by_value(samples: Sequence[Sample], column: int) -> dict[str, list[int]]:
+    """`F` and `f` are one value."""
+    rows: defaultdict[str, list[int]] = defaultdict(list)
+    for at, sample in enumerate(samples):
+        rows[sample.others[column].casefold()].append(at)
+    return {samples[own[0]].others[column] or "(empty)": own for _, own in sorted(rows.items())}
+
+
+def _add_notes(
+    selection: Selection, model: Model, n_left_out: int, by: Unit, *, is_mapped: bool
+) -> None:
+    notes, trained_map = selection.notes, model.manifest.provenance.class_map
+    if n_left_out:
+        notes.append(f"{n_left_out} images labelled ungradable or mapped away: not scored.")
+    if trained_map and not is_mapped:
+        pairs = " ".join(f"--map {a}={b}" for a, b in trained_map.items())
+        notes.append(f"The model was trained with {pairs}; these labels are not mapped.")
+    alone = sum(not (s.patient and (s.eye or by == "patient")) for s in selection.samples)
+    if by != "image" and alone:
+        notes.append(f"{alone} images are of no known {by}, so each counts as one.")
+    for note in notes:
+        log.warning("%s", note)
+
+
+def _merged(row: Prediction, targets: Mapping[str, str], manifest: Manifest) -> Prediction:
     if row.label is None or all(name == target for name, target in targets.items()):
         return row
     sums: dict[str, float] = {}
     for name, target in targets.items():
         sums[target] = sums.get(target, 0) + row.probabilities[name]
-    return replace(row, status="ok", reason="", referable=None).with_probabilities(sums)
+    return judge(row, tuple(sums), np.array(list(sums.values())), manifest)
 
 
 def _one_answer(sample: Sample, rows: list[Prediction], classes: Sequence[str]) -> Prediction:
@@ -118,43 +180,3 @@ def _one_answer(sample: Sample, rows: list[Prediction], classes: Sequence[str]) 
 
 def _is_one_series(rows: list[Prediction]) -> bool:
     return len({(row.patient, row.eye) for row in rows}) == 1
-
-
-def _scorer(
-    predictions: list[Prediction], truth: list[str], classes: Sequence[str], model: Model
-) -> tuple[Scorer, list[int]]:
-    labelled = [index for index, row in enumerate(predictions) if row.label is not None]
-    probabilities = [[predictions[i].probabilities[name] for name in classes] for i in labelled]
-    scorer = Scorer(
-        classes,
-        np.array([classes.index(truth[index]) for index in labelled], np.intp),
-        np.array(probabilities).reshape(-1, len(classes)),
-        referable_threshold=model.manifest.thresholds.referable,
-    )
-    return scorer, labelled
-
-
-def _counts(selection: Selection, predictions: list[Prediction]) -> dict[str, Any]:
-    statuses = Counter(row.status for row in predictions)
-    labelled = statuses["ok"] + statuses["uncertain"]
-    return {
-        "n": len(predictions),
-        "n_patients": len({sample.patient for sample in selection.samples} - {""}),
-        "n_labelled": labelled,
-        "coverage": labelled / len(predictions),
-        "n_uncertain": statuses["uncertain"],
-        "n_rejected": statuses["rejected"],
-        "n_error": statuses["error"],
-        "n_excluded": selection.n_excluded,
-        "n_seen_in_training": selection.n_seen,
-    }
-
-
-def _write(folder: Path, result: Evaluation, classes: Sequence[str]) -> None:
-    rows = (
-        row.as_row(classes) | {"truth": truth}
-        for row, truth in zip(result.predictions, result.truth, strict=True)
-    )
-    with writing(folder / "predictions.csv") as stream:
-        write_csv(stream, [*columns_for(classes), "truth"], rows)
-    write_json(folder / "metrics.json", result.metrics)

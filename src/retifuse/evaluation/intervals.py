@@ -1,12 +1,13 @@
 """95 % intervals that respect how images cluster in patients."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from retifuse.arrays import Floats, Indices
 from retifuse.datasets.classes import FIRST_REFERABLE_GRADE
-from retifuse.datasets.duplicates import Indices
 from retifuse.evaluation.metrics import Key, Scorer, average
 from retifuse.progress import track
 
@@ -20,12 +21,10 @@ _UNDEFINED = (math.nan, math.nan)
 def intervals(scorer: Scorer, groups: Indices) -> dict[Key, Interval]:
     """A percentile bootstrap over groups; Wilson's where every resample gives the same value."""
     estimates = scorer.score()
-    members, groups = np.unique(groups, return_inverse=True)
-    random, count = np.random.default_rng(0), len(members)
+    groups = np.unique(groups, return_inverse=True)[1]
     rounds = np.empty((RESAMPLES, len(estimates)))
-    for row in track(rounds, "Bootstrap", RESAMPLES):
-        times_drawn = np.bincount(random.integers(max(count, 1), size=count), minlength=count)
-        row[:] = list(scorer.score(times_drawn[groups].astype(float)).values())
+    for row, weights in zip(rounds, resampled_weights(groups), strict=True):
+        row[:] = list(scorer.score(weights).values())
     result = {}
     for key, values in zip(estimates, rounds.T, strict=True):
         if math.isnan(estimates[key]):
@@ -37,6 +36,15 @@ def intervals(scorer: Scorer, groups: Indices) -> dict[Key, Interval]:
             _without_resampling(key, estimates, scorer, groups) if collapsed else (low, high)
         )
     return result
+
+
+def resampled_weights(groups: Indices) -> Iterator[Floats]:
+    """For each round, how often each image's group was drawn."""
+    members, groups = np.unique(groups, return_inverse=True)
+    random, count = np.random.default_rng(0), len(members)
+    for _ in track(range(RESAMPLES), "Bootstrap", RESAMPLES):
+        times_drawn = np.bincount(random.integers(max(count, 1), size=count), minlength=count)
+        yield times_drawn[groups].astype(float)
 
 
 def wilson(share: float, trials: int) -> Interval:
@@ -60,6 +68,14 @@ def _without_resampling(
     support = scorer.confusion().sum(axis=1)
     if key.metric == "accuracy":
         return wilson(value, everyone)
+    if key.metric == "ok_accuracy":
+        return wilson(value, patients(scorer.is_ok))
+    if key.metric == "stage_balanced_accuracy":
+        stages = [(among, hits) for among, hits in scorer.by_stage() if among.any()]
+        low, high = np.mean([wilson(h[among].mean(), patients(among)) for among, h in stages], 0)
+        return low, high
+    if key.metric in ("calibration_error", "brier"):
+        return _UNDEFINED
     if key.metric == "quadratic_kappa":
         # At perfect agreement: the errors that Wilson's bound allows, falling as by chance.
         chance_errors = 1 - np.sum((support / support.sum()) ** 2)

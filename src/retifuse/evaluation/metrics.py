@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from retifuse.datasets.classes import DR_GRADES, DR_STAGES, FIRST_REFERABLE_GRADE
-from retifuse.datasets.duplicates import Indices
+from retifuse.arrays import Floats, Indices
+from retifuse.datasets.classes import DR_GRADES, FIRST_REFERABLE_GRADE, is_ordered
 
-Floats = NDArray[np.float64]
 CLASS_METRICS = ("precision", "recall", "specificity", "f1", "auc")
+BINS = 10  # of equal width, for calibration
+_STAGE_OF_GRADE = np.array([0, 1, 1, 1, 2])
 
 
 class Key(NamedTuple):
@@ -28,14 +29,49 @@ class Scorer:
         truth: Indices,
         probabilities: Floats,
         *,
-        referable_threshold: float = 0.5,
+        predicted: Indices | None = None,
+        referred: NDArray[np.bool_] | None = None,
+        stages: Indices | None = None,
+        is_ok: NDArray[np.bool_] | None = None,
     ) -> None:
+        """By default the likeliest class is predicted, even odds refer, and every answer is ok."""
         self.classes, self.truth, self.probabilities = tuple(classes), truth, probabilities
-        self.predicted = probabilities.argmax(axis=1)
+        self.predicted = probabilities.argmax(axis=1) if predicted is None else predicted
+        self.is_ok = np.ones(len(truth), bool) if is_ok is None else is_ok
+        self._stages = stages
+        self.is_right = self.predicted == truth
+        self.confidence = probabilities[np.arange(len(truth)), self.predicted]
+        self._bins = np.minimum(self.confidence * BINS, BINS - 1).astype(int)
+        self._squared_errors = ((probabilities - np.eye(len(classes))[truth]) ** 2).sum(axis=1)
         self._ranks = [_ranks(column) for column in probabilities.T]
         referable_chance = probabilities[:, FIRST_REFERABLE_GRADE:].sum(axis=1)
         self._referable_ranks = _ranks(referable_chance)
-        self._referred = referable_chance >= referable_threshold
+        self._referred = referable_chance >= 0.5 if referred is None else referred
+
+    def curves(self) -> dict[str, list[dict[str, float]]]:
+        """Accuracy in each band of confidence, and among the surest answers."""
+        bands = (self._bins == band for band in np.unique(self._bins))
+        order = np.argsort(-self.confidence, kind="stable")
+        counts = np.unique(np.ceil(np.linspace(0.05, 1, 20) * len(order) - 1e-9).astype(int))
+        return {
+            "reliability": [
+                {
+                    "n": int(band.sum()),
+                    "confidence": float(self.confidence[band].mean()),
+                    "accuracy": float(self.is_right[band].mean()),
+                }
+                for band in bands
+            ],
+            "accuracy_by_coverage": [
+                {
+                    "n": count,
+                    "coverage": count / len(order),
+                    "confidence": float(self.confidence[order[count - 1]]),
+                    "accuracy": float(self.is_right[order[:count]].mean()),
+                }
+                for count in counts[counts > 0].tolist()
+            ],
+        }
 
     def confusion(self, weights: Floats | None = None) -> Floats:
         """True classes in rows, predicted ones in columns."""
@@ -54,19 +90,33 @@ class Scorer:
         scores = {
             Key("accuracy"): float(_ratio(matrix.trace(), matrix.sum())),
             Key("balanced_accuracy"): average(by_class["recall"], support > 0),
+            Key("ok_accuracy"): average(self.is_right, weights * self.is_ok),
+            Key("calibration_error"): self._calibration_error(weights),
+            Key("brier"): average(self._squared_errors, weights),
         }
         for metric, values in by_class.items():
             scores[Key(f"macro_{metric}")] = average(values, support > 0)
             scores[Key(f"weighted_{metric}")] = average(values, support)
             scores |= {Key(metric, name): float(values[at]) for at, name in enumerate(self.classes)}
-        if self.classes in (DR_GRADES, DR_STAGES):
+        if is_ordered(self.classes):
             scores[Key("quadratic_kappa")] = quadratic_kappa(matrix)
         if self.classes == DR_GRADES:
             sick = self.truth >= FIRST_REFERABLE_GRADE
             scores[Key("referable_sensitivity")] = average(self._referred, weights * sick)
             scores[Key("referable_specificity")] = average(~self._referred, weights * ~sick)
             scores[Key("referable_auc")] = _auc(self._referable_ranks, sick, weights)
+            recalls = [average(hits, weights * among) for among, hits in self.by_stage()]
+            scores[Key("stage_balanced_accuracy")] = average(recalls, np.ones(len(recalls)))
         return scores
+
+    def by_stage(self) -> list[tuple[NDArray[np.bool_], NDArray[np.bool_]]]:
+        """For five grades in three classes: who is of each, and who was called so."""
+        called = _STAGE_OF_GRADE[self.predicted] if self._stages is None else self._stages
+        return [(_STAGE_OF_GRADE[self.truth] == stage, called == stage) for stage in range(3)]
+
+    def _calibration_error(self, weights: Floats) -> float:
+        gaps = np.bincount(self._bins, weights * (self.confidence - self.is_right))
+        return float(_ratio(np.abs(gaps).sum(), weights.sum()))
 
 
 def class_metrics(matrix: Floats) -> dict[str, Floats]:

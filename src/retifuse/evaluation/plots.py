@@ -1,21 +1,20 @@
-"""The figures of the reports, as SVG."""
+"""The figures of the reports, ready for a manuscript."""
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from retifuse.evaluation.intervals import wilson
 from retifuse.evaluation.metrics import Scorer
 
 
-def roc_curves(scorer: Scorer) -> str | None:
+def roc_curves(scorer: Scorer) -> Figure | None:
     """Each class against the rest; None if the truth has only one class."""
-    figure = Figure(figsize=(4.6, 4.2), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = _square()
     lines, names = [], []
     for index, name in enumerate(scorer.classes):
         actual = scorer.truth == index
@@ -31,12 +30,53 @@ def roc_curves(scorer: Scorer) -> str | None:
         return None
     axes.plot([0, 1], [0, 1], ":", color="grey")
     axes.set(xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
-    for text in axes.legend(lines, names, loc="lower right", frameon=False).get_texts():
-        text.set_parse_math(False)  # class names are the user's text
-    return _as_data_url(figure)
+    axes.legend(lines, map(literal, names), loc="lower right", frameon=False)
+    return figure
 
 
-def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
+def confusion_matrix(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> Figure:
+    figure, axes = _square(max(1, len(classes) / 8))
+    matrix, names = np.array(counts), [literal(name) for name in classes]
+    shares = matrix / np.maximum(1, matrix.sum(axis=1, keepdims=True))
+    places = np.arange(len(classes))
+    axes.pcolormesh(places, places, shares, cmap="Blues", vmin=0, vmax=1)
+    for (row, column), count in np.ndenumerate(matrix):
+        colour = "white" if shares[row, column] > 0.55 else "black"
+        axes.text(column, row, str(count), ha="center", va="center", color=colour)
+    axes.set_xticks(places, names, rotation=30, ha="right")
+    axes.set_yticks(places, names)
+    axes.set(xlabel="Predicted", ylabel="Truth", aspect="equal")
+    axes.invert_yaxis()
+    return figure
+
+
+def reliability(bands: Sequence[Mapping[str, float]]) -> Figure:
+    figure, axes = _square()
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    for band in bands:
+        share = band["accuracy"]
+        axes.vlines(band["confidence"], *wilson(share, int(band["n"])), color="C0", alpha=0.5)
+    axes.plot([b["confidence"] for b in bands], [b["accuracy"] for b in bands], "o")
+    axes.set(xlabel="Stated confidence", ylabel="Share right", aspect="equal")
+    return figure
+
+
+def coverage(metrics: Mapping[str, Any]) -> Figure:
+    figure, axes = _square()
+    points = metrics["accuracy_by_coverage"]
+    shares, accuracies = ([point[key] for point in points] for key in ("coverage", "accuracy"))
+    axes.plot(shares, accuracies, label="The surest answers")
+    if metrics["n_ok"]:
+        share = metrics["n_ok"] / metrics["n_labelled"]
+        axes.plot(share, metrics["ok_accuracy"], "o", label="The ok answers")
+    axes.set(xlabel="Share of the answers", ylabel="Accuracy", xlim=(0, 1.02))
+    axes.set_ylim(min(0.9, axes.get_ylim()[0]), 1.005)
+    axes.set_box_aspect(1)
+    axes.legend(frameon=False, loc="lower left")
+    return figure
+
+
+def learning_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
     stages = list(dict.fromkeys(record["stage"] for record in history))
     figure = Figure(figsize=(max(5.5, 3.6 * len(stages)), 5), layout="constrained")
     grid = figure.subplots(2, len(stages), squeeze=False, sharex=True, sharey="row")
@@ -55,10 +95,14 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
     train, val = (max(record[key] for record in history) for key in ("train_loss", "val_loss"))
     grid[0, 0].set_ylim(0, 1.05 * max(train, min(val, 2.5 * train)))
     grid[1, 0].legend(frameon=False, loc="lower right")
-    return _as_data_url(figure)
+    return figure
 
 
-def _as_data_url(figure: Figure) -> str:
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+def literal(text: str) -> str:
+    """Users' text, which Matplotlib must not read as a formula."""
+    return text.replace("$", r"\$")
+
+
+def _square(scale: float = 1) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(4.2 * scale, 3.9 * scale), layout="constrained")
+    return figure, figure.subplots()

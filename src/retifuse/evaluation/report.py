@@ -1,35 +1,62 @@
-"""Reports: single HTML files that load nothing from outside."""
+"""Reports: one HTML file that loads nothing from outside, with its figures and tables beside it."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from retifuse.evaluation.intervals import RESAMPLES
-from retifuse.evaluation.metrics import CLASS_METRICS, Scorer
-from retifuse.evaluation.summary import headlines, with_interval
-from retifuse.files import writing
+from retifuse.evaluation.metrics import CLASS_METRICS
+from retifuse.evaluation.summary import SCREENING, headlines, with_interval
+from retifuse.files import replacing, write_table, writing
+from retifuse.images.encoding import as_data_url, data_url
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 REPORT_FILE = "report.html"
 
 
-def write_report(
-    path: Path, template: str, metrics: Mapping[str, Any], scorer: Scorer, **content: object
-) -> None:
-    from retifuse.evaluation.plots import roc_curves  # Matplotlib is slow to import
+class Report:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._figures = folder, dict[str, str]()
 
-    environment = Environment(
-        loader=PackageLoader("retifuse.evaluation"), autoescape=True, undefined=StrictUndefined
-    )
-    page = environment.get_template(template).render(
-        metrics=metrics,
-        headlines=headlines(metrics),
-        roc=roc_curves(scorer),
-        class_metrics=CLASS_METRICS,
-        with_interval=with_interval,
-        resamples=RESAMPLES,
-        **content,
-    )
-    with writing(path) as stream:
-        stream.write(page)
+    def add_figure(self, name: str, figure: Figure | None) -> None:
+        path = self.folder / "figures" / f"{name}.svg"
+        if figure is None:
+            path.unlink(missing_ok=True)
+            return
+        with replacing(path) as scratch, warnings.catch_warnings(action="ignore"):  # of glyphs
+            figure.savefig(scratch, format="svg", metadata={"Date": None})
+        self._figures[name] = data_url("image/svg+xml", path.read_bytes())
+
+    def add_table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
+        path = self.folder / "tables" / f"{name}.csv"
+        if rows:
+            write_table(path, rows)
+        else:
+            path.unlink(missing_ok=True)  # from an earlier report in this folder
+
+    def render(self, template: str, findings: Sequence[str], **content: object) -> None:
+        """`findings` are the audit's kinds alone: its messages name patients."""
+        environment = Environment(
+            loader=PackageLoader("retifuse.evaluation"), autoescape=True, undefined=StrictUndefined
+        )
+        environment.filters["picture"] = lambda pixels: as_data_url(pixels, 480)
+        page = environment.get_template(template).render(
+            figures=self._figures,
+            findings=Counter(findings),
+            headlines=headlines,
+            screening_titles=SCREENING,
+            class_metrics=CLASS_METRICS,
+            with_interval=with_interval,
+            resamples=RESAMPLES,
+            **content,
+        )
+        with writing(self.folder / REPORT_FILE) as stream:
+            stream.write(page)

@@ -1,13 +1,14 @@
 """Which images of a data set may be scored with a given model."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from retifuse.arrays import Indices
 from retifuse.datasets.dataset import Dataset, Sample, parse_split
-from retifuse.datasets.duplicates import Appearances, Indices, copy_groups
+from retifuse.datasets.duplicates import Appearances, copy_groups
 from retifuse.datasets.ledger import LEDGER_FILE, Ledger
 from retifuse.datasets.splits import inseparable_groups
 from retifuse.datasets.survey import Survey, survey
@@ -23,6 +24,8 @@ class Selection:
     split: str
     samples: list[Sample]
     groups: Indices  # samples of one patient, or copies of one image, share a number
+    seen: Survey  # of all that were candidates
+    copies: Indices
     n_excluded: int = 0
     n_seen: int | None = None  # scored although trained on; None where that cannot be known
     notes: list[str] = field(default_factory=list)
@@ -38,43 +41,63 @@ def choose_split(dataset: Dataset, requested: str | None) -> str | None:
     return parse_split(requested) or EVERYTHING
 
 
-def select(samples: list[Sample], model: Model, split: str | None, overlap: Overlap) -> Selection:
+def select(
+    samples: list[Sample],
+    model: Model,
+    split: str | None,
+    overlap: Overlap,
+    *,
+    own_default: str = "test",
+) -> Selection:
+    """`own_default` is the split to take from data that the run itself has divided."""
+    if overlap not in get_args(Overlap):
+        raise RetifuseError(f"overlap is {overlap!r}. Choose from: {', '.join(get_args(Overlap))}.")
     listed = [sample for sample in samples if sample.split == split]
     seen = survey(listed or samples, min_side=model.manifest.preprocessing.decode_side)
     run = model.folder.resolve().parent
     ledger = Ledger.load(run) if (run / LEDGER_FILE).is_file() else None
     chosen = np.ones(len(seen.samples), bool)
     if not listed:
-        split, chosen = _from_the_runs_split(seen, ledger, split)
+        split, chosen = _from_the_runs_split(seen, ledger, split, own_default)
 
     known = [ledger.appearances] if ledger else []
     copies = copy_groups(Appearances.joined([seen.appearances, *known]))
     patients = [sample.patient for sample in seen.samples]
     own_copies, run_copies = np.split(copies, [len(patients)])
     groups = inseparable_groups(patients, own_copies)
-    selection = Selection(split=split or EVERYTHING, samples=seen.samples, groups=groups)
+    selection = Selection(
+        split=split or EVERYTHING, samples=seen.samples, groups=groups, seen=seen, copies=own_copies
+    )
     if ledger and not listed and (held := np.sum(ledger.splits == split)) > chosen.sum():
         selection.notes.append(
             f"Only {chosen.sum()} of the run's {held} {split} images are here; the others are "
             "missing, changed or unreadable."
         )
+    origin = model.manifest.provenance
+    if origin.started_from and ledger:
+        selection.notes.append(
+            f"The run went on from a trained model ({origin.started_from}), against whose "
+            "training set these images could not be checked."
+        )
     if ledger is None:
         selection.notes.append(
-            "This model folder is apart from its run, so these images could not be checked "
-            "against the training set. If any were in it, the figures are too good."
+            "This is a starter, or a model folder apart from its run, so these images could not be "
+            "checked against those that trained or calibrated it. If any did, the figures are too "
+            "good."
         )
     else:
         trained = ledger.splits == "train"
         same_image = chosen & np.isin(own_copies, run_copies[trained])
         trained_ids = np.setdiff1d(np.strings.lower(ledger.patients[trained]), [""])
         same_patient = np.isin(np.strings.lower(patients), trained_ids)
-        by_image = model.manifest.provenance.recipe["split"]["by"] == "image"
+        by_image = origin.recipe["split"]["by"] == "image"
         same_patient &= chosen & ~same_image
         chosen &= ~_handle_overlap(selection, same_image, same_patient, overlap, by_image=by_image)
-        if tuned := np.sum(chosen & np.isin(own_copies, run_copies[ledger.splits == "val"])):
+        tuned = np.sum(chosen & np.isin(own_copies, run_copies[ledger.splits == "val"]))
+        if tuned and own_default != "val":
             selection.notes.append(
-                f"{tuned} scored images are the run's validation images, which may have guided "
-                "the choice of weights."
+                f"{tuned} scored images are the run's validation images, which set its "
+                "thresholds and may have guided the choice of weights."
             )
     if not chosen.any():
         raise RetifuseError(f"No image is left to score. {' '.join(selection.notes)}")
@@ -84,7 +107,7 @@ def select(samples: list[Sample], model: Model, split: str | None, overlap: Over
 
 
 def _from_the_runs_split(
-    seen: Survey, ledger: Ledger | None, split: str | None
+    seen: Survey, ledger: Ledger | None, split: str | None, own_default: str
 ) -> tuple[str, NDArray[np.bool_]]:
     """Data that names no such split may be what the run divided for itself."""
     digests = seen.appearances.digests
@@ -96,7 +119,7 @@ def _from_the_runs_split(
     if split is None:
         is_the_runs_data = all(part for part in parts if part is not None)
         names = set().union(*filter(None, parts))
-        split = "test" if is_the_runs_data and {"train", "test"} <= names else EVERYTHING
+        split = own_default if is_the_runs_data and {"train", own_default} <= names else EVERYTHING
     chosen = np.array([split == EVERYTHING or split in (part or ()) for part in parts], bool)
     if not chosen.any():
         raise RetifuseError(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from retifuse.datasets.duplicates import Indices
+from retifuse.arrays import Indices
 from retifuse.evaluation.intervals import intervals
 from retifuse.evaluation.metrics import Key, Scorer
 
@@ -47,16 +47,26 @@ HEADLINES = {
     "macro_f1": "Macro F1",
     "macro_auc": "Macro ROC AUC",
     "quadratic_kappa": "Quadratic kappa",
+    "stage_balanced_accuracy": "Balanced accuracy in three classes",
     "referable_sensitivity": "Referable DR: sensitivity",
     "referable_specificity": "Referable DR: specificity",
     "referable_auc": "Referable DR: ROC AUC",
+    "ok_accuracy": "Accuracy of the ok answers",
+    "calibration_error": "Calibration error",
+}
+SCREENING = {
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "ppv": "Positive predictive value",
+    "npv": "Negative predictive value",
+    "referral_rate": "Referral rate",
 }
 
 
-def headlines(metrics: Mapping[str, Any]) -> dict[str, str]:
+def headlines(metrics: Mapping[str, Any], titles: Mapping[str, str] = HEADLINES) -> dict[str, str]:
     """The main figures in words, for the shell and the report."""
     return {
         title: with_interval(metrics[key], metrics["intervals"][key])
-        for key, title in HEADLINES.items()
+        for key, title in titles.items()
         if key in metrics
     }

@@ -9,6 +9,16 @@ from retifuse.datasets.labels import LEFT_OUT, ClassMap, labels_of, relabel
 from retifuse.errors import RetifuseError
 
 
+def merged_classes(dataset: Dataset, classes: Sequence[str], merge: ClassMap) -> dict[str, str]:
+    """Each of the model's classes as it is scored. Grades become stages where the labels are."""
+    labels = labels_of(dataset)
+    merge.check_sources([*classes, *labels])
+    has_stages = "NPDR" in {names.dr_name(merge(label)) for label in labels}
+    if tuple(classes) == names.DR_GRADES and has_stages and not any(c in merge for c in classes):
+        return {name: names.match_class(name, names.DR_STAGES) or name for name in classes}
+    return merge.of_model_classes(classes)
+
+
 def in_model_classes(
     dataset: Dataset, split: str | None, targets: Mapping[str, str], merge: ClassMap
 ) -> tuple[Dataset, int]:
@@ -38,7 +48,7 @@ def _check_numbers_are_grades(dataset: Dataset, classes: Sequence[str], merge: C
     """Just 0 and 1 may mean referable or not, and 0, 1 and 2 the three stages."""
     labels = {names.name_key(label) for label in labels_of(dataset)}
     is_doubtful = labels == {"0", "1"} or (labels == {"0", "1", "2"} and classes == names.DR_STAGES)
-    is_dr_model = classes in (names.DR_GRADES, names.DR_STAGES)
+    is_dr_model = names.is_ordered(classes)
     if is_dr_model and is_doubtful and not dataset.graded and not merge.mentions(max(labels)):
         raise RetifuseError(
             f"{dataset.source} has only the labels {', '.join(sorted(labels))}, which need not be "

@@ -12,18 +12,29 @@ from retifuse.images.scan import Pixels
 WHITE = 230
 INK = 180  # a drawn mark is at least this bright in some channel; stray tissue is dimmer
 CORNER_SHARE = 0.25  # of the width and the height: where devices draw icons and scale bars
+_GRAIN = np.ones((5, 5), np.uint8)
 _HALO = np.ones((7, 7), np.uint8)  # JPEG rings this far around a hard edge
 
 
-def clean_bscan(pixels: Pixels, size: int) -> Pixels:
-    """The whole scan as a grey square, without margins or icons."""
+def without_additions(pixels: Pixels, *, noisy: bool = False) -> Pixels:
+    """The scan in grey, with margins and icons set to zero. `noisy` margins are not pure white."""
     scan = to_grey(pixels).copy()
-    scan[_white_margins(scan) > 0] = 0
+    guide = cast(Pixels, cv2.morphologyEx(scan, cv2.MORPH_CLOSE, _GRAIN)) if noisy else scan
+    cv2.subtract(scan, 255 * _white_margins(guide), dst=scan)
     scan[:2] = scan[-2:] = scan[:, :2] = scan[:, -2:] = 0  # slivers too thin to stay white
     _erase_corner_marks(scan, pixels)
-    small = resize(scan, size, size)
-    if np.ptp(small[1:-1, 1:-1]) < 4 or np.ptp(pixels) < 4:
+    return scan
+
+
+def require_content(small: Pixels, original: Pixels) -> None:
+    if np.ptp(small[1:-1, 1:-1]) < 4 or np.ptp(original) < 4:
         raise RejectedImageError("no retina found: the scan is blank; export or retake it")
+
+
+def clean_bscan(pixels: Pixels, width: int, height: int) -> Pixels:
+    """The whole scan in grey, without margins or icons."""
+    small = resize(without_additions(pixels), width, height)
+    require_content(small, pixels)
     # Raising all to the noise floor makes the erased parts look like any other background.
     floor = np.uint8(np.percentile(small[small > 0], 25))
     return np.maximum(small, floor)

@@ -19,7 +19,7 @@ from retifuse.images import limits
 from retifuse.images.pixels import to_frames
 from retifuse.images.scan import Modality, Scan, parse_eye, parse_patient
 
-_MODALITY_OF_CLASS: dict[str, Modality | None] = {
+MODALITY_OF_CLASS: dict[str, Modality | None] = {
     uid.OphthalmicPhotography8BitImageStorage: "fundus",
     uid.OphthalmicPhotography16BitImageStorage: "fundus",
     uid.VLPhotographicImageStorage: "fundus",
@@ -86,12 +86,12 @@ def _modality(dataset: Dataset) -> Modality | None:
     is_whole = sop_class == uid.MediaStorageDirectoryStorage or "SOPInstanceUID" in dataset
     if not sop_class or not (is_whole or "PixelData" in dataset):
         raise UnreadableImageError("the DICOM file is damaged or truncated; export it again")
-    if sop_class not in _MODALITY_OF_CLASS:
+    if sop_class not in MODALITY_OF_CLASS:
         raise RejectedImageError(f"this DICOM object is {uid.UID(sop_class).name}; {_WANTED}")
     for item in dataset.get("AcquisitionDeviceTypeCodeSequence") or ():
         if device := _OTHER_DEVICES.get(item.get("CodeValue")):
             raise RejectedImageError(f"this DICOM picture is from {device}; {_WANTED}")
-    if modality := _MODALITY_OF_CLASS[sop_class]:
+    if modality := MODALITY_OF_CLASS[sop_class]:
         return modality
     code = dataset.get("Modality") or ""
     if code not in _MODALITY_OF_CODE:
@@ -122,14 +122,17 @@ def _check_encoding(dataset: Dataset) -> None:
             "Zeiss has scrambled the pixels of this file; export it from the device or FORUM "
             "as standard DICOM, or as PNG or TIFF"
         )
-    try:
-        is_readable = get_decoder(syntax).is_available
-    except NotImplementedError:
-        is_readable = False
-    if not is_readable:
+    if not can_decode(syntax):
         raise UnreadableImageError(
             f"DICOM pixels in {syntax.name} are not read; export the file uncompressed"
         )
+
+
+def can_decode(syntax: uid.UID) -> bool:
+    try:
+        return get_decoder(syntax).is_available
+    except NotImplementedError:
+        return False
 
 
 def _is_jpeg_2000(pixel_data: bytes) -> bool:

@@ -1,7 +1,7 @@
 """Finding the images in folders."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,28 +31,30 @@ def subfolders(folder: Path) -> list[Path]:
 def find_images(folder: Path) -> Found:
     """Every file named or built like an image, at any depth, in name order. Links are followed."""
     found = Found()
-    _walk(folder, found, ancestors=())
+    found.images += map(Path, walk_images(folder, found))
     return found
 
 
-def _walk(folder: Path, found: Found, ancestors: Iterable[Path]) -> None:
+def walk_images(folder: Path, found: Found, ancestors: Collection[Path] = ()) -> Iterator[str]:
+    """The same paths one by one. `found` only counts the files that are passed over."""
     real = folder.resolve()
     if real in ancestors:  # a link back up the tree
         return
     try:
         with os.scandir(folder) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
+            # A name cannot hold a null, so it marks folders and leaves the order as it is.
+            names = sorted(entry.name + "\0" * entry.is_dir() for entry in listing)
     except OSError:
-        found.images.append(folder)  # so that it gets a row that says why
+        yield str(folder)  # so that it gets a row that says why
         return
-    for entry in entries:
-        path = folder / entry.name
-        if is_clutter(entry.name):
+    for name in names:
+        path = folder / name.rstrip("\0")
+        if is_clutter(path.name):
             found.passed_over += 1
-        elif entry.is_dir():
-            _walk(path, found, {*ancestors, real})
-        elif path.suffix.casefold() in SUFFIXES or (entry.is_file() and _built_like_image(path)):
-            found.images.append(path)
+        elif name.endswith("\0"):
+            yield from walk_images(path, found, {*ancestors, real})
+        elif path.suffix.casefold() in SUFFIXES or (path.is_file() and _built_like_image(path)):
+            yield str(path)
         else:
             found.passed_over += 1
 

@@ -6,8 +6,10 @@ import cv2
 import numpy as np
 
 from retifuse.errors import RejectedImageError
-from retifuse.images.pixels import resize, to_rgb
+from retifuse.images.encoding import at_most
+from retifuse.images.pixels import to_rgb
 from retifuse.images.scan import Pixels
+from retifuse.images.window import Window
 
 SEARCH_SIDE = 320  # the outline is looked for in a copy no larger than this
 MIN_RETINA_SHARE = 0.03
@@ -15,17 +17,20 @@ _SQUARE = np.ones((3, 3), np.uint8)
 
 
 def crop_to_retina(pixels: Pixels) -> Pixels:
+    return find_retina(pixels)[0]
+
+
+def find_retina(pixels: Pixels) -> tuple[Pixels, Window]:
     """The smallest box around the retina, with all else in it (surround, time stamp) black."""
     photo = to_rgb(pixels)
     height, width = photo.shape[:2]
-    scale = min(1, SEARCH_SIDE / max(height, width))
-    small = resize(photo, max(1, round(width * scale)), max(1, round(height * scale)))
-    region = _retina_region(small)
+    region = _retina_region(at_most(photo, SEARCH_SIDE))
     full = cv2.resize(region, (width, height), interpolation=cv2.INTER_LINEAR)
     inside = cv2.threshold(full, 127, 255, cv2.THRESH_BINARY)[1]
     left, top, box_width, box_height = cv2.boundingRect(inside)
     box = np.s_[top : top + box_height, left : left + box_width]
-    return cast(Pixels, cv2.bitwise_and(photo[box], photo[box], mask=inside[box]))
+    window = Window(left / width, box_width / width, (top / height,), box_height / height)
+    return cast(Pixels, cv2.bitwise_and(photo[box], photo[box], mask=inside[box])), window
 
 
 def equalise_green(photo: Pixels, clip_limit: float, tiles: int) -> Pixels:

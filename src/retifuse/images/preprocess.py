@@ -1,15 +1,19 @@
 """The one function between decoded pixels and a network, in training and in prediction."""
 
+from dataclasses import dataclass
 from typing import Self
 
 from pydantic import Field, model_validator
 
 from retifuse.errors import RejectedImageError
+from retifuse.images.band import flatten_bscan
 from retifuse.images.bscan import clean_bscan
-from retifuse.images.fundus import crop_to_retina, equalise_green
+from retifuse.images.fundus import equalise_green, find_retina
+from retifuse.images.illumination import even_out
 from retifuse.images.pixels import resize
 from retifuse.images.reader import DECODE_SIDE
 from retifuse.images.scan import Modality, Pixels, Scan
+from retifuse.images.window import Window
 from retifuse.settings import Settings
 
 
@@ -21,6 +25,8 @@ class Clahe(Settings):
 class Preprocessing(Settings):
     modality: Modality
     size: int = Field(ge=32, le=2048)
+    height: int | None = Field(default=None, ge=32, le=2048)  # if not `size`, which is the width
+    normalise: bool = False  # flatten a B-scan; take a photograph's lighting and colour out
     clahe: Clahe | None = None
 
     @model_validator(mode="after")
@@ -31,7 +37,7 @@ class Preprocessing(Settings):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.size, self.size, 3 if self.modality == "fundus" else 1
+        return self.height or self.size, self.size, 3 if self.modality == "fundus" else 1
 
     @property
     def decode_side(self) -> int:
@@ -47,14 +53,33 @@ def check_modality(scan: Scan, settings: Preprocessing) -> None:
         )
 
 
+@dataclass(frozen=True)
+class Prepared:
+    pixels: Pixels  # the network's input
+    retina: Pixels  # as taken: the whole B-scan, or the photograph's crop
+    window: Window  # where `pixels` lie in the original
+
+
 def preprocess(pixels: Pixels, settings: Preprocessing) -> Pixels:
-    """Bytes of `settings.shape`. Stretched, not cut, to the square: no retina is lost.
+    """Bytes of `settings.shape`. Stretched, not cut, to that shape: no retina is lost.
 
     Each stream scales and normalises them inside the network, so that too is exported.
     """
+    return prepare_picture(pixels, settings).pixels
+
+
+def prepare_picture(pixels: Pixels, settings: Preprocessing) -> Prepared:
+    height, width, _ = settings.shape
     if settings.modality == "oct":
-        return clean_bscan(pixels, settings.size).reshape(settings.shape)
-    photo = resize(crop_to_retina(pixels), settings.size, settings.size)
+        if settings.normalise:
+            scan, window = flatten_bscan(pixels, width, height)
+        else:
+            scan, window = clean_bscan(pixels, width, height), Window()
+        return Prepared(scan.reshape(settings.shape), pixels, window)
+    retina, window = find_retina(pixels)
+    photo = resize(retina, width, height)
+    if settings.normalise:
+        photo = even_out(photo)
     if settings.clahe:
-        return equalise_green(photo, settings.clahe.clip_limit, settings.clahe.tiles)
-    return photo
+        photo = equalise_green(photo, settings.clahe.clip_limit, settings.clahe.tiles)
+    return Prepared(photo, retina, window)

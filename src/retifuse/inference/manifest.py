@@ -7,24 +7,50 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 
 from retifuse.errors import RetifuseError
-from retifuse.files import StrPath
+from retifuse.files import StrPath, write_json
 from retifuse.images.preprocess import Preprocessing
 from retifuse.settings import Settings, describe_invalid
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FOLDER = "model"
 MANIFEST_FILE = "manifest.json"
 ONNX_FILE = "model.onnx"
+INT8_FILE = "model.int8.onnx"
 WEIGHTS_FILE = "weights.safetensors"
+CLASSES_FILE = "classes.npz"
+CARD_FILE = "README.md"
 RUN_FILE = "run.json"
+STARTERS = ("oct", "fundus")
+STARTERS_FOLDER = Path(__file__).parents[1] / "starters"
+
+# A picture must be of the modality (or like the model's own images), gradable, and like a class.
+Check = Literal["kind", "own", "quality", "classes"]
+Decision = Literal["likeliest", "median"]
+
+
+class TrustSettings(Settings):
+    """What the thresholds are set for."""
+
+    error_rate: float = Field(default=0.05, gt=0, lt=1)  # among `ok` answers
+    sensitivity: float = Field(default=0.9, gt=0, lt=1)  # for referable DR
+    gate: bool = True
 
 
 class Calibration(Settings):
     temperature: float = Field(default=1.0, gt=0)
+    aims: TrustSettings | None = None  # None where nothing was fitted
+    images: int = 0
+    notes: tuple[str, ...] = ()
 
 
 class Thresholds(Settings):
+    confidence: float = Field(default=0, ge=0, lt=1)  # below it, an answer is uncertain
     referable: float = Field(default=0.5, gt=0, lt=1)  # used by five-grade DR models
+
+
+class Int8(Settings):
+    used: bool = False
+    reason: str = "int8 was not tried"
 
 
 class Provenance(Settings):
@@ -32,6 +58,8 @@ class Provenance(Settings):
     training_images: dict[str, int]  # by class
     class_map: dict[str, str] = Field(default_factory=dict)  # applied to the training labels
     backbone_licences: dict[str, str]
+    started_from: str = ""  # the recipe of the model that training went on from
+    terms: tuple[str, ...] = ()  # that the weights inherit from data they were trained on before
     precision: str
     versions: dict[str, str]
 
@@ -42,23 +70,38 @@ class Manifest(Settings):
     parameters: int
     preprocessing: Preprocessing
     trained_on: Literal["colour", "grey", "both"]
+    decision: Decision = "likeliest"
+    int8: Int8 = Int8()
+    checks: tuple[Check, ...] = ()
     calibration: Calibration = Calibration()
     thresholds: Thresholds = Thresholds()
     provenance: Provenance
 
+    @property
+    def streams(self) -> list[str]:
+        """The backbones of the network in the folder."""
+        recipe = self.provenance.recipe
+        specs = [recipe["student"]["stream"]] if "student" in recipe else recipe["streams"]
+        return [spec["backbone"] for spec in specs]
+
 
 def find_model_folder(model: StrPath) -> Path:
-    """The model folder, given itself or its run."""
+    """The model folder, given itself, its run, or a starter's name. Your own folder comes first."""
     path = Path(model)
-    for folder in (path, path / MODEL_FOLDER):
+    is_starter = str(model) in STARTERS and not (path / RUN_FILE).is_file()
+    for folder in (path, path / MODEL_FOLDER, *[STARTERS_FOLDER / path] * is_starter):
         if (folder / MANIFEST_FILE).is_file():
             return folder
     if (path / RUN_FILE).is_file():
         raise RetifuseError(f"The run {path} has not finished. Repeat its train command to resume.")
     raise RetifuseError(
         f"{path} is not a model: it has no {MANIFEST_FILE}. "
-        "Name a run that `retifuse train` wrote, or its model folder."
+        f"Name a starter ({', '.join(STARTERS)}), a run of `retifuse train`, or its model folder."
     )
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_json(folder / MANIFEST_FILE, manifest.model_dump(mode="json"))
 
 
 def info(model: StrPath) -> Manifest:

@@ -3,14 +3,16 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self, TextIO
+from typing import Any, Literal, TextIO
 
-from retifuse.datasets.classes import DR_GRADES, FIRST_REFERABLE_GRADE
+from retifuse.datasets.classes import DR_GRADES
+from retifuse.images.scan import Modality
 
 Status = Literal["ok", "uncertain", "rejected", "error"]
 
 WHOLE_VOLUME = "all"
 _FIELDS = ("file", "frame", "patient", "eye", "status", "label", "confidence", "reason")
+HEATMAP_COLUMNS = ("heatmap", "stream_shares")
 _DIGITS = 7  # all that float32 has
 
 
@@ -25,35 +27,31 @@ class Prediction:
     confidence: float | None = None
     reason: str = ""
     referable: bool | None = None
+    stage: str | None = None  # five grades in three classes: NO_DR, NPDR or PDR
     probabilities: Mapping[str, float] = field(default_factory=dict)
+    modality: Modality | None = None  # of the model that the picture was sent to
+    flags: tuple[str, ...] = ()  # the doubts in `reason` that concern the picture itself
+    heatmap: str = ""  # the path of its overlay, if one was asked for
+    stream_shares: str = ""  # with it, for a fused model
 
-    def with_probabilities(self, probabilities: Mapping[str, float]) -> Self:
-        label = max(probabilities, key=probabilities.__getitem__)
-        confidence = probabilities[label]
-        return replace(self, label=label, confidence=confidence, probabilities=probabilities)
+    def as_row(self, columns: Sequence[str]) -> dict[str, object]:
+        values = (
+            self.probabilities.get(name[2:]) if name.startswith("p_") else getattr(self, name)
+            for name in columns
+        )
+        rounded = (float(f"{v:.{_DIGITS}g}") if isinstance(v, float) else v for v in values)
+        return dict(zip(columns, rounded, strict=True))
 
-    def with_referral(self, threshold: float) -> Self:
-        """For five DR grades: whether moderate or worse is likely enough to refer."""
-        referable_grades = DR_GRADES[FIRST_REFERABLE_GRADE:]
-        chance = sum(self.probabilities[name] for name in referable_grades)
-        judged = replace(self, referable=chance >= threshold)
-        if judged.referable == (self.label in referable_grades):
-            return judged
-        reason = f"the likeliest grade is {self.label}, yet referable DR has p = {chance:.2f}"
-        return replace(judged, status="uncertain", reason=reason)
 
-    def as_row(self, classes: Sequence[str]) -> dict[str, object]:
-        row = {name: getattr(self, name) for name in _FIELDS}
-        if tuple(classes) == DR_GRADES:
-            row["referable"] = self.referable
-        row |= {f"p_{name}": self.probabilities.get(name) for name in classes}
-        return {
-            key: float(f"{v:.{_DIGITS}g}") if isinstance(v, float) else v for key, v in row.items()
-        }
+def from_json(fields: dict[str, Any]) -> Prediction:
+    return replace(Prediction(**fields), flags=tuple(fields["flags"]))
 
 
 def columns_for(classes: Sequence[str]) -> list[str]:
-    return list(Prediction(file="").as_row(classes))
+    chances = [f"p_{name}" for name in classes]
+    if tuple(classes) == DR_GRADES:
+        return [*_FIELDS, "referable", *chances, "stage"]
+    return [*_FIELDS, *chances]
 
 
 def write_jsonl(stream: TextIO, rows: Iterable[Mapping[str, object]]) -> None:

@@ -1,7 +1,7 @@
-"""The exported network on ONNX Runtime."""
+"""An exported network on ONNX Runtime."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import onnxruntime
@@ -9,33 +9,55 @@ from numpy.typing import NDArray
 
 from retifuse.errors import RetifuseError
 from retifuse.images.scan import Pixels
+from retifuse.inference.manifest import INT8_FILE, ONNX_FILE, Manifest
 from retifuse.parallel import usable_cores
 
 INPUT_NAME = "images"
-OUTPUT_NAME = "logits"
+LOGITS = "logits"
+FEATURES = "features"  # what the last layer takes; not in format 1
+STREAM_LOGITS = "stream_logits"  # of fused networks: no stream, then each stream alone
+
+Outputs = dict[str, NDArray[np.float32]]
+_GPU_PROVIDERS = ("CUDAExecutionProvider", "MIGraphXExecutionProvider")
+_PIXELS_PER_BATCH = 8 * 224 * 224
+
+
+def _providers() -> list[str]:
+    available = onnxruntime.get_available_providers()
+    return [*(name for name in _GPU_PROVIDERS if name in available), "CPUExecutionProvider"]
+
+
+def network_file(manifest: Manifest) -> str:
+    """A GPU is faster in float."""
+    return INT8_FILE if manifest.int8.used and len(_providers()) == 1 else ONNX_FILE
 
 
 class Runtime:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, threads: int | None = None) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = usable_cores()
+        options.intra_op_num_threads = threads or usable_cores()
         # Between batches the cores are needed for decoding, so idle threads must not spin.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.log_severity_level = 3
-        available = onnxruntime.get_available_providers()
-        providers = [p for p in ("CUDAExecutionProvider", "CPUExecutionProvider") if p in available]
+        options.log_severity_level = 4
         try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=providers)
+            self._session = onnxruntime.InferenceSession(path, options, providers=_providers())
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             raise RetifuseError(
                 f"{path} cannot be loaded ({error}). Copy the model folder again."
             ) from error
+        self.input_shape = tuple(self._session.get_inputs()[0].shape[1:])
+        self.output_shapes = {out.name: tuple(out.shape[1:]) for out in self._session.get_outputs()}
+        self.batch_size = max(1, _PIXELS_PER_BATCH // (self.input_shape[0] * self.input_shape[1]))
 
-    @property
-    def shapes(self) -> tuple[tuple[int, ...], int]:
-        """Of one image, and the number of classes."""
-        (images,), (logits,) = self._session.get_inputs(), self._session.get_outputs()
-        return tuple(images.shape[1:]), logits.shape[1]
-
-    def logits(self, batch: Pixels) -> NDArray[np.float32]:
-        return cast(NDArray[np.float32], self._session.run([OUTPUT_NAME], {INPUT_NAME: batch})[0])
+    def run(self, pictures: Sequence[Pixels] | Pixels) -> Outputs:
+        """Each output, with a row for each picture."""
+        outputs = {
+            name: np.empty((len(pictures), *shape), np.float32)
+            for name, shape in self.output_shapes.items()
+        }
+        for start in range(0, len(pictures), self.batch_size):
+            batch = slice(start, start + self.batch_size)
+            results = self._session.run(None, {INPUT_NAME: np.asarray(pictures[batch])})
+            for output, result in zip(outputs.values(), results, strict=True):
+                output[batch] = result
+        return outputs

@@ -17,13 +17,13 @@ MIN_SLICES_FOR_A_FINDING = 2
 
 def summarise_volume(slices: Sequence[Prediction], classes: Sequence[str]) -> Prediction:
     first = slices[0]
-    summary = Prediction(file=first.file, frame=WHOLE_VOLUME, patient=first.patient, eye=first.eye)
+    summary = replace(first, frame=WHOLE_VOLUME, referable=None, stage=None, flags=())
     by_label: defaultdict[str, list[Prediction]] = defaultdict(list)
     for one in slices:
         if one.label is not None:
             by_label[one.label].append(one)
     if not by_label:
-        return replace(summary, status=first.status, reason=first.reason)
+        return summary
 
     healthy = healthy_class(classes)
     ranked = sorted(by_label, key=lambda name: _weight(by_label[name]), reverse=True)
@@ -35,17 +35,21 @@ def summarise_volume(slices: Sequence[Prediction], classes: Sequence[str]) -> Pr
     notes[-1] += f" of {len(slices)}"
     if unjudged:
         notes.append(f"{_name_slices(unjudged)} could not be judged")
+    doubtful = [one for one in behind if one.status != "ok"]
+    if doubtful:
+        notes.append(f"uncertain on {_name_slices(doubtful)}")
 
     if label == healthy:
-        is_sure = not unjudged
+        is_sure = not unjudged and not doubtful
     elif len(behind) < MIN_SLICES_FOR_A_FINDING:
         is_sure = False
         notes.append("a finding on a single slice is neither disease nor normal")
     else:
-        is_sure = healthy is not None or len(findings) == 1
+        is_backed = len(behind) - len(doubtful) >= MIN_SLICES_FOR_A_FINDING
+        is_sure = is_backed and (healthy is not None or len(findings) == 1)
     means = {name: fmean(one.probabilities[name] for one in behind) for name in classes}
     summary = replace(summary, status="ok" if is_sure else "uncertain", reason="; ".join(notes))
-    return summary.with_probabilities(means)
+    return replace(summary, label=label, confidence=means[label], probabilities=means)
 
 
 def _weight(slices: list[Prediction]) -> tuple[int, float]:

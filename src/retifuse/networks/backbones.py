@@ -12,12 +12,14 @@ from retifuse.errors import RetifuseError
 from retifuse.networks.specs import SMALL_VIT, StreamSpec
 
 
-def create_backbone(spec: StreamSpec, size: int, weights: Path | None) -> nn.Module:
+def create_backbone(spec: StreamSpec, size: tuple[int, int], weights: Path | None) -> nn.Module:
     """Weights that cannot be had are an error: a random start must be asked for."""
     config = _default_config(spec.backbone)
     options: dict[str, Any] = {"num_classes": 0}
     if config.fixed_input_size:
         options["img_size"] = size
+    if spec.drop_path:
+        options["drop_path_rate"] = spec.drop_path
     if not spec.pretrained:
         return timm.create_model(spec.backbone, pretrained=False, **options)
     if not weights:

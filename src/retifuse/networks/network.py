@@ -24,15 +24,20 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.streams = Streams(streams)
-        width = sum(stream.width for stream in streams)
-        self.fusion: nn.Module = nn.Identity()
-        if fusion.method == "sum":
-            # Projecting each stream and adding up is one linear map of the concatenation.
-            self.fusion, width = nn.Linear(width, fusion.width), fusion.width
-        self.head = _head(head, width, class_count)
+        self.widths = [stream.width for stream in streams]
+        self.fusion, self.head = fusion_and_head(sum(self.widths), fusion, head, class_count)
 
     def forward(self, images: Tensor) -> Tensor:
         return cast(Tensor, self.head(self.fusion(self.streams(images))))
+
+
+def fusion_and_head(
+    width: int, fusion: FusionSpec, head: HeadSpec, class_count: int
+) -> tuple[nn.Module, nn.Sequential]:
+    if fusion.method == "concat":
+        return nn.Identity(), _head(head, width, class_count)
+    # Projecting each stream and adding up is one linear map of the concatenation.
+    return nn.Linear(width, fusion.width), _head(head, fusion.width, class_count)
 
 
 def _head(spec: HeadSpec, width: int, class_count: int) -> nn.Sequential:

@@ -26,6 +26,8 @@ class StreamSpec(Settings):
     size: int | None = Field(default=None, ge=16, le=2048)  # if not the preprocessed size
     pool: Literal["average", "flatten"] = "average"
     pretrained: bool = True  # the small ViT has no such weights, and always starts at random
+    attention: bool = False  # over a CNN's last feature map
+    drop_path: float = Field(default=0, ge=0, lt=1)
     vit: VitSpec | None = None
 
     @model_validator(mode="after")

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from retifuse.errors import RetifuseError
 from retifuse.networks.backbones import create_backbone
+from retifuse.networks.layers import MapAttention
 from retifuse.networks.specs import SMALL_VIT, StreamSpec, VitSpec
 from retifuse.networks.vit import SmallVit
 
@@ -19,13 +20,14 @@ class Stream(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: StreamSpec, input_size: int, weights: Path | None) -> None:
+    def __init__(self, spec: StreamSpec, input_size: tuple[int, int], weights: Path | None) -> None:
         super().__init__()
-        self.size = spec.size or input_size
+        self.size = (spec.size, spec.size) if spec.size else input_size
         self.resizes = self.size != input_size
-        self.flattens = spec.pool == "flatten" and spec.backbone != SMALL_VIT
+        self.is_small_vit = spec.backbone == SMALL_VIT
+        self.flattens = spec.pool == "flatten"
         self.backbone: Any
-        if spec.backbone == SMALL_VIT:
+        if self.is_small_vit:
             self.backbone = SmallVit(spec.vit or VitSpec(), self.size)
             config: dict[str, Any] = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
         else:
@@ -34,25 +36,46 @@ class Stream(nn.Module):
         self.weights_licence: str | None = config.get("license") if spec.pretrained else None
         for name in ("mean", "std"):
             self.register_buffer(name, 255 * torch.tensor(config[name]).view(1, 3, 1, 1))
-        self.width = self._measure_width(spec, input_size)
+        self.attention: nn.Module = nn.Identity()
+        self.map_shape, self.width = self._measure(spec, input_size)
+        if spec.attention:
+            if not self.is_convolutional:
+                raise RetifuseError(f"{spec.backbone} is no CNN, so it takes no `attention`.")
+            self.attention = MapAttention(self.map_shape[0])
+
+    @property
+    def is_convolutional(self) -> bool:
+        return len(self.map_shape) == 3 and self.map_shape[0] == self.backbone.num_features
 
     def forward(self, images: Tensor) -> Tensor:
-        pixels = images.permute(0, 3, 1, 2).float()
-        if self.resizes:
-            pixels = functional.interpolate(pixels, (self.size, self.size), mode="bilinear")
-        pixels = (pixels - self.mean) / self.std  # a grey image broadcasts to three channels
-        if self.flattens:
-            return cast(Tensor, self.backbone.forward_features(pixels).flatten(1))
-        return cast(Tensor, self.backbone(pixels))
+        return self.pool(self.attention(self.feature_map(images)))
 
-    def _measure_width(self, spec: StreamSpec, input_size: int) -> int:
+    def feature_map(self, images: Tensor) -> Tensor:
+        pixels = images.permute(0, 3, 1, 2).float()
+        # Training may start on smaller pictures, which only a pooled CNN takes as they are.
+        is_rigid = self.training and (self.flattens or not self.is_convolutional)
+        if self.resizes or (is_rigid and pixels.shape[2:] != self.size):
+            pixels = functional.interpolate(pixels, self.size, mode="bilinear")
+        pixels = (pixels - self.mean) / self.std  # a grey image broadcasts to three channels
+        if self.training and pixels.device.type != "mps":
+            pixels = pixels.contiguous(memory_format=torch.channels_last)
+        extract = self.backbone if self.is_small_vit else self.backbone.forward_features
+        return cast(Tensor, extract(pixels))
+
+    def pool(self, feature_map: Tensor) -> Tensor:
+        if self.flattens or self.is_small_vit:
+            return feature_map.flatten(1)
+        return cast(Tensor, self.backbone.forward_head(feature_map))
+
+    def _measure(self, spec: StreamSpec, size: tuple[int, int]) -> tuple[tuple[int, ...], int]:
         self.eval()
         try:
             with torch.no_grad():
-                return int(self(torch.zeros(1, input_size, input_size, 3)).shape[1])
+                feature_map = self.feature_map(torch.zeros(1, *size, 3))
+                return tuple(feature_map.shape[1:]), int(self.pool(feature_map).shape[1])
         except (RuntimeError, AssertionError) as error:
             raise RetifuseError(
-                f"{spec.backbone} cannot take pictures of {self.size} pixels ({error}). "
+                f"{spec.backbone} cannot take pictures of {self.size[1]} pixels ({error}). "
                 "Change preprocessing.size, or the stream's own size."
             ) from error
         finally:

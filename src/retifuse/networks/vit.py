@@ -4,18 +4,17 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from retifuse.networks.layers import dense_layers
+from retifuse.networks.layers import attend, dense_layers
 from retifuse.networks.specs import VitSpec
 
 
 class SmallVit(nn.Module):
     positions: Tensor
 
-    def __init__(self, spec: VitSpec, size: int) -> None:
+    def __init__(self, spec: VitSpec, size: tuple[int, int]) -> None:
         super().__init__()
-        tokens = (size // spec.patch) ** 2
+        tokens = (size[0] // spec.patch) * (size[1] // spec.patch)
         self.embed = nn.Conv2d(3, spec.width, spec.patch, stride=spec.patch)
         self.register_buffer("positions", _sinusoids(tokens, spec), persistent=False)
         self.encoder = nn.Sequential(
@@ -47,9 +46,7 @@ class _Block(nn.Module):
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
-        heads = self.project_in(tokens).unflatten(-1, self.head_shape).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2])
-        tokens = tokens + self.project_out(attended.transpose(1, 2).flatten(2))
+        tokens = tokens + self.project_out(attend(self.project_in(tokens), self.head_shape))
         return cast(Tensor, tokens + self.mlp(tokens))
 
 

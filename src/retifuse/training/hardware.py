@@ -18,6 +18,9 @@ from torch import Tensor, nn
 
 from retifuse.errors import RetifuseError
 from retifuse.files import write_json
+from retifuse.progress import log
+from retifuse.training import team
+from retifuse.training.feeding import Examples
 
 Precision = Literal["float32", "bfloat16", "float16"]
 
@@ -50,6 +53,17 @@ def pick_device(name: str | None) -> torch.device:
     if name and name not in usable:
         raise RetifuseError(f"There is no device {name!r} here. Choose from: {', '.join(usable)}.")
     return torch.device(name or usable[0])
+
+
+def choose_hardware(
+    device: torch.device, asked: Precision | Literal["auto"], network: nn.Module, examples: Examples
+) -> Hardware:
+    trial_batch = torch.from_numpy(examples.inputs[examples.train[:16]])
+    precision = pick_precision(device, network, trial_batch) if asked == "auto" else asked
+    precision = team.gather(precision)[0]
+    sizes = len(examples.train), len(examples.val)
+    log.info("Training on %d images, validating on %d; %s in %s", *sizes, device, precision)
+    return Hardware(device, precision)
 
 
 def pick_precision(device: torch.device, network: nn.Module, batch: Tensor) -> Precision:

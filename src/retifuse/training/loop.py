@@ -17,25 +17,19 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from retifuse.datasets.duplicates import Indices
+from retifuse.arrays import Indices
+from retifuse.datasets.classes import is_ordered
 from retifuse.errors import RetifuseError
 from retifuse.progress import Meter, log
-from retifuse.training import checkpoints
+from retifuse.training import checkpoints, team
 from retifuse.training.checkpoints import Position
+from retifuse.training.feeding import Examples, epoch_order, training_batch
 from retifuse.training.hardware import Hardware
-from retifuse.training.recipe import TrainingSettings
+from retifuse.training.objective import label_loss, with_teacher
+from retifuse.training.recipe import StudentSettings, TrainingSettings
 from retifuse.training.schedules import learning_rate
 
-SECONDS_BETWEEN_CHECKPOINTS = 180  # within an epoch; each epoch's end has one too
-_FLIP_AXES = {"vertical": 1, "horizontal": 2}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Examples:
-    inputs: NDArray[Any]  # images or features, mapped from disk
-    targets: Indices
-    train: Indices
-    val: Indices
+SECONDS_BETWEEN_CHECKPOINTS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +38,12 @@ class Stage:
     name: str
     module: nn.Module
     examples: Examples
+    teacher: tuple[nn.Module, StudentSettings] | None = None
 
 
-def batches(rows: Indices, size: int) -> list[Indices]:
+def batches(rows: Indices, size: int, least: int = 2) -> list[Indices]:
     """Nearly equal batches of at most `size`, but never of one, which batch norm cannot take."""
-    return np.array_split(rows, max(1, min(math.ceil(len(rows) / size), len(rows) // 2)))
+    return np.array_split(rows, max(1, min(math.ceil(len(rows) / size), len(rows) // least)))
 
 
 @torch.no_grad()
@@ -68,10 +63,11 @@ class Trainer:
     ) -> None:
         self.stage, self.settings, self.hardware = stage, settings, hardware
         self.module = hardware.place(stage.module)
+        self.learner = team.synchronised(self.module)
         self.checkpoint = folder / f"stage-{stage.number}.safetensors"
         self.best = folder / f"stage-{stage.number}-best.safetensors"
         self.position = checkpoints.read_position(self.checkpoint)
-        self.steps = len(batches(stage.examples.train, settings.batch_size))
+        self.steps = len(self._batches(stage.examples.train))
         self.optimizer = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[settings.optimizer](
             self.module.parameters(), weight_decay=settings.weight_decay, fused=True
         )
@@ -89,6 +85,7 @@ class Trainer:
                 meter.title = f"{self.stage.name}, epoch {self.position.epoch + 1} of {epochs}"
                 self._train_epoch(meter)
                 self._close_epoch()
+        team.wait()
         if self.settings.keep == "best":
             checkpoints.load_weights(self.best, self.module)
         self.optimizer.zero_grad()
@@ -96,46 +93,64 @@ class Trainer:
 
     def _train_epoch(self, meter: Meter) -> None:
         position = self.position
-        order = self._random().permutation(self.stage.examples.train)
+        order = epoch_order(self.stage.examples, self.settings.balance, self._random())
         self.module.train()
-        for batch in batches(order, self.settings.batch_size)[position.step :]:
+        for batch in self._batches(order)[position.step :]:
             started = time.monotonic()
             self.train_step(batch)
             position.step += 1
             position.seconds += time.monotonic() - started
             meter.advance()
-            is_due = time.monotonic() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
-            if is_due and position.step < self.steps:
+            if self._is_due() and position.step < self.steps:
                 self._save()
 
     def train_step(self, batch: Indices) -> None:
         examples, position, device = self.stage.examples, self.position, self.hardware.device
-        random = self._random(position.step + 1)
+        random, rows = self._random(position.step + 1), team.share(batch)
         torch.manual_seed(int(random.integers(2**63)))
-        inputs = examples.inputs[batch]
-        for flip in self.settings.flips if inputs.ndim == 4 else ():
-            chosen = random.random(len(batch)) < 0.5
-            inputs[chosen] = np.flip(inputs[chosen], _FLIP_AXES[flip])
-        targets = torch.from_numpy(examples.targets[batch]).to(device)
+        arrays = training_batch(
+            examples, rows, self.settings, self._progress(position.step), random
+        )
+        inputs, targets = (torch.from_numpy(array).to(device) for array in arrays)
 
         self.optimizer.param_groups[0]["lr"] = self._rate(position.step)
         self.optimizer.zero_grad()
         with self.hardware.autocast():
-            logits = self.module(torch.from_numpy(inputs).to(device))
-            loss = functional.cross_entropy(logits, targets)
-        self.scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+            logits = self.learner(inputs).float()
+            loss = label_loss(logits, targets, self.settings, is_ordered(examples.classes))
+            if self.stage.teacher:
+                teacher, teaching = self.stage.teacher
+                with torch.no_grad():
+                    taught = teacher.eval()(inputs).float()
+                loss = with_teacher(loss, logits, taught, teaching)
+        weight = len(rows) * team.size() / len(batch)  # shares may differ by one image
+        self.scaler.scale(weight * loss).backward()  # type: ignore[no-untyped-call]
+        if self.settings.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.module.parameters(), self.settings.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        position.loss_sum += self._finite(loss.item()) * len(batch)
-        position.correct += int((logits.argmax(1) == targets).sum())
+        own = loss.item() * len(rows), int((logits.argmax(1) == targets).sum())
+        losses, hits = zip(*team.gather(own), strict=True)
+        position.loss_sum += self._finite(sum(losses))
+        position.correct += sum(hits)
+
+    def _validate(self) -> tuple[Tensor, Tensor]:
+        examples, size = self.stage.examples, self.settings.batch_size
+        for buffer in self.module.buffers() if team.size() > 1 else ():
+            torch.distributed.broadcast(buffer, 0)  # batch norm's statistics, as they are saved
+        rows = team.share(examples.val)
+        own = (
+            list(infer(self.module, examples.inputs, rows, size, self.hardware))
+            if len(rows)
+            else []
+        )
+        places, logits = zip(*(pair for part in team.gather(own) for pair in part), strict=True)
+        return torch.cat(logits), torch.from_numpy(examples.targets[np.concatenate(places)])
 
     def _close_epoch(self) -> None:
         examples, position = self.stage.examples, self.position
-        outputs = infer(
-            self.module, examples.inputs, examples.val, self.settings.batch_size, self.hardware
-        )
-        logits = torch.cat([output for _, output in outputs])
-        targets = torch.from_numpy(examples.targets[examples.val])
+        logits, targets = self._validate()
         record: dict[str, Any] = {
             "stage": self.stage.name,
             "epoch": position.epoch + 1,
@@ -147,23 +162,27 @@ class Trainer:
             "seconds": round(position.seconds, 1),
         }
         is_best = all(record["val_loss"] < past["val_loss"] for past in position.history)
-        if self.settings.keep == "best" and is_best:
+        if self.settings.keep == "best" and is_best and team.is_leader():
             checkpoints.save_weights(self.best, self.module)
         self.position = Position(epoch=position.epoch + 1, history=[*position.history, record])
-        self._save()
+        if self._is_due() or self.position.epoch in (1, self.settings.epochs):
+            self._save()
         log.info(
             "%(stage)s, epoch %(epoch)d: rate %(learning_rate).1e, loss %(train_loss).3f, "
             "validation loss %(val_loss).3f and accuracy %(val_accuracy).3f",
             record,
         )
 
+    def _progress(self, step: int) -> float:
+        return (self.position.epoch + step / self.steps) / self.settings.epochs
+
     def _rate(self, step: int) -> float:
-        progress = (self.position.epoch + step / self.steps) / self.settings.epochs
         losses = [record["train_loss"] for record in self.position.history]
-        return learning_rate(self.settings, progress, losses)
+        return learning_rate(self.settings, self._progress(step), losses)
 
     def _random(self, step: int = 0) -> np.random.Generator:
         seeds = [self.settings.seed, self.stage.number, self.position.epoch, step]
+        seeds += [team.rank()] if step else []  # the order is shared, the augmentation is not
         return np.random.default_rng(seeds)
 
     def _finite(self, loss: float) -> float:
@@ -174,7 +193,16 @@ class Trainer:
             )
         return loss
 
+    def _is_due(self) -> bool:
+        return time.monotonic() - self.saved_at >= SECONDS_BETWEEN_CHECKPOINTS
+
+    def _batches(self, rows: Indices) -> list[Indices]:
+        """The team shares each batch, so its size does not change what is learnt."""
+        return batches(rows, self.settings.batch_size, 2 * team.size())
+
     def _save(self) -> None:
+        if not team.is_leader():
+            return
         checkpoints.save_checkpoint(
             self.checkpoint, self.position, self.module, self.optimizer, self.scaler
         )

@@ -2,34 +2,38 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 import torch
 
+from retifuse.datasets.classes import is_ordered
 from retifuse.datasets.dataset import Dataset
 from retifuse.datasets.labels import ClassMap, derive_classes
 from retifuse.datasets.ledger import Ledger
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.tables import Columns
 from retifuse.errors import RetifuseError, UnreadableImageError
-from retifuse.files import StrPath
-from retifuse.images.pixels import is_colour
+from retifuse.evaluation.trust import fit_trust
+from retifuse.files import StrPath, new_folder
 from retifuse.images.reader import read_scans
 from retifuse.inference.manifest import Manifest, Provenance
+from retifuse.inference.routing import modality_of
 from retifuse.networks.network import Network
 from retifuse.networks.streams import Stream
 from retifuse.progress import log
+from retifuse.training import team
 from retifuse.training.export import export_model, library_versions
-from retifuse.training.hardware import Hardware, pick_device, pick_precision, reusing_freed_memory
-from retifuse.training.loop import Examples
+from retifuse.training.feeding import Examples
+from retifuse.training.hardware import choose_hardware, pick_device, reusing_freed_memory
 from retifuse.training.preparation import describe_split, prepare
-from retifuse.training.recipe import DEFAULT_FOR_MODALITY, Recipe, load_recipe
+from retifuse.training.recipe import Recipe, load_recipe
 from retifuse.training.run import Run, digest_data
 from retifuse.training.run_report import report_run
-from retifuse.training.stages import build_network, run_stages
+from retifuse.training.stages import build_network, distil, run_stages
+from retifuse.training.start import Start
 
 
 def train(
@@ -37,114 +41,153 @@ def train(
     output: StrPath,
     *,
     recipe: StrPath | None = None,
+    start_from: StrPath | None = None,
     epochs: int | None = None,
     seed: int | None = None,
     overrides: Mapping[str, object] | None = None,
     weights: StrPath | None = None,
     device: str | None = None,
+    show_ids: bool = False,
     class_map: Mapping[str, str] | None = None,
     columns: Columns | None = None,
 ) -> Run:
     """Train into the folder `output`, or resume the same run there.
 
-    `recipe` is a built-in name or a TOML file, by default the built-in one for the data's modality.
-    `overrides` change its settings by dotted key. `weights` is a folder to use in place of the hub.
+    `recipe` is a built-in name or a TOML file; by default that of `start_from`, a model to go on
+    from, or else the built-in one for the data's modality. `overrides` change its settings by
+    dotted key. `weights` is a folder to use in place of the hub.
     """
-    shortcuts = {"training.epochs": epochs, "training.seed": seed}
-    changes = {**(overrides or {}), **{k: v for k, v in shortcuts.items() if v is not None}}
-    dataset = load_dataset(data, columns)
-    plan = load_recipe(recipe or _default_recipe(dataset), changes)
-    dataset, classes = derive_classes(dataset, ClassMap(class_map), plan.dr_class_names)
-    dataset.require_sound()
-    if len(classes) < 2:
-        raise RetifuseError(f"Training needs two classes or more, and {data} has {list(classes)}.")
-    log.info("Recipe %s; classes %s", plan.name, ", ".join(classes))
-
-    run, digest, where = Run(Path(output)), digest_data(dataset.samples), pick_device(device)
-    run.check_is_ours(plan, digest)
-    if run.is_finished:
-        log.info("%s is already finished", run.folder)
+    changes = with_shortcuts(overrides, epochs, seed)
+    dataset, start = load_dataset(data, columns), Start(start_from) if start_from else None
+    if start and not recipe:
+        plan = start.recipe(changes)
     else:
-        network = build_network(plan, len(classes), Path(weights) if weights else None)
-        with run.claimed(plan, digest):
-            if not run.is_finished:  # by another process, meanwhile
-                _train_and_export(run, network, plan, dataset, classes, where)
-    run.drop_checkpoint()
+        plan = load_recipe(recipe or default_recipe(dataset), changes)
+    dataset, classes = trainable(dataset, plan, class_map)
+
+    run = Run(Path(output))
+    digest = digest_data(dataset.samples) + (start.digest() if start else "")
+    with team.joined(pick_device(device)) as where:
+        run.check_is_ours(plan, digest)
+        if team.gather(run.is_finished)[0]:
+            log.info("%s is already finished", run.folder)
+        else:
+            networks = _networks(plan, classes, start, Path(weights) if weights else None)
+            with run.claimed(plan, digest) if team.is_leader() else nullcontext():
+                if not team.gather(run.is_finished)[0]:  # by another command, meanwhile
+                    _train_and_export(run, networks, plan, dataset, classes, where, start, show_ids)
+        if team.is_leader():
+            run.drop_checkpoint()
+        team.wait()
     return run
 
 
-def _default_recipe(dataset: Dataset) -> str:
+def _networks(
+    recipe: Recipe, classes: Sequence[str], start: Start | None, weights: Path | None
+) -> list[Network]:
+    """The recipe's, and then its student if it has one."""
+    count = len(classes)
+    first = start.network(recipe, classes) if start else build_network(recipe, count, weights)
+    return [first, build_network(recipe.exported, count, weights)] if recipe.student else [first]
+
+
+def with_shortcuts(
+    overrides: Mapping[str, object] | None, epochs: int | None, seed: int | None
+) -> dict[str, object]:
+    shortcuts = {"training.epochs": epochs, "training.seed": seed}
+    return {**(overrides or {}), **{k: v for k, v in shortcuts.items() if v is not None}}
+
+
+def default_recipe(dataset: Dataset) -> str:
+    """Each modality's default recipe has that modality's name."""
     votes: Counter[str] = Counter()
     for sample in dataset.samples[:: max(1, len(dataset.samples) // 15)]:
         with suppress(UnreadableImageError):
-            scan = read_scans(sample.path)[0]
-            if scan.frames:
-                votes[scan.modality or ("fundus" if is_colour(scan.frames[0]) else "oct")] += 1
-    return DEFAULT_FOR_MODALITY["fundus" if votes["fundus"] > votes["oct"] else "oct"]
+            votes.update(modality_of(scan) for scan in read_scans(sample.path) if scan.frames)
+    return "fundus" if votes["fundus"] > votes["oct"] else "oct"
+
+
+def trainable(
+    dataset: Dataset, recipe: Recipe, class_map: Mapping[str, str] | None
+) -> tuple[Dataset, tuple[str, ...]]:
+    dataset, classes = derive_classes(dataset, ClassMap(class_map), recipe.dr_class_names)
+    dataset.require_sound()
+    if len(classes) < 2:
+        raise RetifuseError(
+            f"Training needs two classes or more, and {dataset.source} has {list(classes)}."
+        )
+    log.info("Recipe %s; classes %s", recipe.name, ", ".join(classes))
+    return dataset, classes
 
 
 def _train_and_export(
     run: Run,
-    network: Network,
+    networks: list[Network],
     recipe: Recipe,
     dataset: Dataset,
     classes: Sequence[str],
     device: torch.device,
+    start: Start | None,
+    show_ids: bool,
 ) -> None:
-    if run.has_progress:
-        log.info("Resuming %s", run.folder)
-    try:
-        examples, ledger = prepare(run, dataset, classes, recipe)
-    except RetifuseError:
-        run.abandon()
-        raise
+    examples, ledger = prepare(run, dataset, classes, recipe)
     notes = describe_split(run, ledger, recipe)
-    for note in notes:
-        log.warning("%s", note)
-
-    precision = recipe.training.precision
-    if precision == "auto":
-        trial_batch = torch.from_numpy(examples.inputs[examples.train[:16]])
-        precision = pick_precision(device, network, trial_batch)
-    sizes = len(examples.train), len(examples.val)
-    log.info("Training on %d images, validating on %d; %s in %s", *sizes, device, precision)
+    hardware = choose_hardware(device, recipe.training.precision, networks[0], examples)
     with reusing_freed_memory():
-        history = run_stages(network, recipe, examples, Hardware(device, precision), run.checkpoint)
+        history = run_stages(networks[0], recipe, examples, hardware, run.checkpoint)
+        if recipe.student:
+            history += distil(networks[0], networks[1], recipe, examples, hardware, run.checkpoint)
 
+    if not team.is_leader():
+        return
+    val = [dataset.samples[row] for row in examples.val]
+    groups = ledger.groups(examples.val)
     if not run.model.exists():
         log.info("Exporting to ONNX")
-        manifest = _manifest(network, recipe, dataset, classes, examples, ledger, precision)
-        export_model(run.model, network, manifest, examples.inputs[examples.val[:5]])
-    report_run(run, examples, ledger, history, notes)
+        origin = _provenance(networks[-1], recipe, dataset, examples, hardware.precision, start)
+        with new_folder(run.model) as scratch:
+            manifest = _manifest(networks[-1], recipe, examples, ledger, origin)
+            export_model(scratch, networks[-1], manifest, examples)
+            fit_trust(scratch, val, groups, recipe.trust)
+    report_run(run, examples, ledger, val, history, notes, show_ids=show_ids)
 
 
 def _manifest(
-    network: Network,
-    recipe: Recipe,
-    dataset: Dataset,
-    classes: Sequence[str],
-    examples: Examples,
-    ledger: Ledger,
-    precision: str,
+    network: Network, recipe: Recipe, examples: Examples, ledger: Ledger, origin: Provenance
 ) -> Manifest:
     colour_share = ledger.appearances.is_colour[examples.train].mean()
-    licences = [cast(Stream, stream).weights_licence for stream in network.streams]
-    counts = np.bincount(examples.targets[examples.train]).tolist()
+    is_graded = recipe.training.ordinal and is_ordered(examples.classes)
     return Manifest(
-        classes=tuple(classes),
+        classes=examples.classes,
         parameters=sum(parameter.numel() for parameter in network.parameters()),
         preprocessing=recipe.preprocessing,
         trained_on="colour" if colour_share > 0.98 else "grey" if colour_share < 0.02 else "both",
-        provenance=Provenance(
-            recipe=recipe.as_dict(),
-            training_images=dict(zip(classes, counts, strict=True)),
-            class_map=dataset.class_map,
-            backbone_licences={
-                spec.backbone: licence
-                for spec, licence in zip(recipe.streams, licences, strict=True)
-                if licence
-            },
-            precision=precision,
-            versions=library_versions(),
-        ),
+        decision="median" if is_graded else "likeliest",
+        provenance=origin,
+    )
+
+
+def _provenance(
+    network: Network,
+    recipe: Recipe,
+    dataset: Dataset,
+    examples: Examples,
+    precision: str,
+    start: Start | None,
+) -> Provenance:
+    licences = [cast(Stream, stream).weights_licence for stream in network.streams]
+    counts = np.bincount(examples.targets[examples.train]).tolist()
+    return Provenance(
+        recipe=recipe.as_dict(),
+        training_images=dict(zip(examples.classes, counts, strict=True)),
+        class_map=dataset.class_map,
+        backbone_licences={
+            spec.backbone: licence
+            for spec, licence in zip(recipe.exported.streams, licences, strict=True)
+            if licence
+        },
+        started_from=start.manifest.provenance.recipe["name"] if start else "",
+        terms=start.manifest.provenance.terms if start else (),
+        precision=precision,
+        versions=library_versions(),
     )

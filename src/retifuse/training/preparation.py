@@ -1,13 +1,10 @@
 """Before the first step: decode each image once into a cache, audit, and split."""
 
-import math
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.lib.format import open_memmap
 
 from retifuse.datasets.auditing import audit_survey
 from retifuse.datasets.dataset import Dataset, list_some
@@ -16,10 +13,13 @@ from retifuse.datasets.ledger import LEDGER_FILE, Ledger
 from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE, assign_splits
 from retifuse.datasets.survey import Survey, survey
 from retifuse.errors import RetifuseError
-from retifuse.files import replacing, write_csv, write_json, writing
+from retifuse.files import write_csv, write_json, writing
 from retifuse.images.preprocess import Preprocessing, check_modality, preprocess
 from retifuse.images.scan import Scan
-from retifuse.training.loop import Examples
+from retifuse.progress import log
+from retifuse.training import team
+from retifuse.training.caches import mapped_array
+from retifuse.training.feeding import Examples
 from retifuse.training.recipe import Recipe
 from retifuse.training.run import Run
 
@@ -30,12 +30,20 @@ def prepare(
     run: Run, dataset: Dataset, classes: Sequence[str], recipe: Recipe
 ) -> tuple[Examples, Ledger]:
     cache = run.checkpoint / "images.npy"
-    if not (cache.exists() and (run.folder / LEDGER_FILE).exists()):
-        seen = _fill_cache(cache, dataset, recipe.preprocessing)
-        _audit_and_split(run, dataset, classes, recipe, seen)
+    if run.has_progress:
+        log.info("Resuming %s", run.folder)
+    if team.is_leader() and not (cache.exists() and (run.folder / LEDGER_FILE).exists()):
+        try:
+            seen = fill_cache(cache, dataset, recipe.preprocessing)
+            _audit_and_split(run, dataset, classes, recipe, seen)
+        except RetifuseError:
+            run.abandon()
+            raise
+    team.wait()
     ledger = Ledger.load(run.folder)
     examples = Examples(
         inputs=np.load(cache, mmap_mode="r"),
+        classes=tuple(classes),
         targets=np.array([classes.index(sample.label) for sample in dataset.samples]),
         train=np.flatnonzero(ledger.splits == "train"),
         val=np.flatnonzero(ledger.splits == "val"),
@@ -44,7 +52,7 @@ def prepare(
 
 
 def describe_split(run: Run, ledger: Ledger, recipe: Recipe) -> list[str]:
-    """What a reader of the run's figures must know about its data."""
+    """What a reader of the run's figures must know about its data. It is logged, too."""
     counts = Counter(ledger.splits.tolist())
     conflicts = sum(finding["kind"] == "label_conflict" for finding in run.findings())
     unknown = int(np.sum(ledger.patients == ""))
@@ -60,28 +68,21 @@ def describe_split(run: Run, ledger: Ledger, recipe: Recipe) -> list[str]:
         f"{unknown} images have no patient id, so one person's images may lie in several "
         "splits.": unknown,
     }
-    return [note for note, applies in notes.items() if applies]
+    applying = [note for note, applies in notes.items() if applies]
+    for note in applying:
+        log.warning("%s", note)
+    return applying
 
 
-def _fill_cache(path: Path, dataset: Dataset, settings: Preprocessing) -> Survey:
+def fill_cache(path: Path, dataset: Dataset, settings: Preprocessing) -> Survey:
     shape = (len(dataset.samples), *settings.shape)
-    with replacing(path) as scratch:
-        scratch.unlink(missing_ok=True)
-        # Writing to a mapped file on a full disk would end the process without a word.
-        if math.prod(shape) > shutil.disk_usage(path.parent).free:
-            raise RetifuseError(
-                f"The image cache needs {math.prod(shape) / 1e9:.1f} GB in {path.parent}. "
-                "Free some space, or put the run on another disk."
-            )
-        cache = [open_memmap(scratch, "w+", np.uint8, shape)]
+    with mapped_array(path, np.uint8, shape) as cache:
 
         def store(index: int, scans: list[Scan]) -> None:
             check_modality(scans[0], settings)
             cache[0][index] = preprocess(scans[0].frames[0], settings)
 
-        seen = survey(dataset.samples, min_side=settings.decode_side, visit=store)
-        cache.pop().flush()  # and unmap: Windows cannot rename a mapped file
-    return seen
+        return survey(dataset.samples, min_side=settings.decode_side, visit=store)
 
 
 def _audit_and_split(

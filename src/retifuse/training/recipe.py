@@ -3,20 +3,20 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from retifuse.datasets.classes import DR_GRADES, DR_STAGES
 from retifuse.datasets.splits import SplitSettings
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath
 from retifuse.images.preprocess import Preprocessing
+from retifuse.inference.manifest import TrustSettings
 from retifuse.networks.specs import FusionSpec, HeadSpec, StreamSpec
 from retifuse.settings import Settings, describe_invalid
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
-DEFAULT_FOR_MODALITY = {"oct": "conv-vit", "fundus": "fundus-concat"}
 
 
 class TrainingSettings(Settings):
@@ -27,10 +27,27 @@ class TrainingSettings(Settings):
     learning_rate: float = Field(default=0.001, gt=0)
     weight_decay: float = Field(default=0, ge=0)
     schedule: Literal["constant", "cosine", "drop-on-rise"] = "cosine"
+    warmup: float = Field(default=0, ge=0, lt=1)  # the share of the steps
+    clip_norm: float | None = Field(default=None, gt=0)
+    balance: float = Field(default=0, ge=0, le=1)  # 1 shows every class equally often
+    ordinal: float = Field(default=0, ge=0)  # for DR classes only
     keep: Literal["best", "last"] = "best"
     flips: tuple[Literal["horizontal", "vertical"], ...] = ()
+    other_devices: bool = False
+    drawn_oedema: float = Field(default=0, ge=0, lt=1)  # the share of NORMAL and DME scans
+    small_first: float = Field(default=0, ge=0, lt=1)  # the share of the steps on smaller pictures
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     seed: int = Field(default=0, ge=0, lt=2**63)
+
+
+class StudentSettings(Settings):
+    """One small stream that learns from the recipe's network, and is exported in its place."""
+
+    stream: StreamSpec
+    epochs: PositiveInt = 10
+    learning_rate: float = Field(default=0.0004, gt=0)
+    temperature: float = Field(default=2, gt=0)
+    teacher_share: float = Field(default=0.5, gt=0, le=1)
 
 
 class Recipe(Settings):
@@ -42,6 +59,27 @@ class Recipe(Settings):
     head: HeadSpec = HeadSpec()
     split: SplitSettings = SplitSettings()
     training: TrainingSettings = TrainingSettings()
+    student: StudentSettings | None = None
+    trust: TrustSettings = TrustSettings()
+
+    @model_validator(mode="after")
+    def _augmentation_fits_the_pictures(self) -> Self:
+        modality, is_normalised = self.preprocessing.modality, self.preprocessing.normalise
+        if self.training.other_devices and modality == "fundus" and not is_normalised:
+            raise ValueError("training.other_devices on photographs needs preprocessing.normalise")
+        if self.training.drawn_oedema and not (modality == "oct" and is_normalised):
+            raise ValueError("training.drawn_oedema needs B-scans, and preprocessing.normalise")
+        return self
+
+    @property
+    def exported(self) -> "Recipe":
+        """The recipe of the network that the run ends with."""
+        if not self.student:
+            return self
+        own = {"epochs": self.student.epochs, "learning_rate": self.student.learning_rate}
+        training = self.training.model_copy(update=own | {"tuning": "joint"})
+        network = {"streams": (self.student.stream,), "fusion": FusionSpec(), "head": HeadSpec()}
+        return self.model_copy(update={**network, "training": training, "student": None})
 
     @property
     def dr_class_names(self) -> tuple[str, ...] | None:
@@ -64,6 +102,12 @@ def load_recipe(source: StrPath, overrides: Mapping[str, object] | None = None) 
         content = {"name": path.stem} | tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise RetifuseError(f"{path} is not valid TOML in UTF-8: {error}.") from error
+    return make_recipe(content, overrides, source)
+
+
+def make_recipe(
+    content: dict[str, Any], overrides: Mapping[str, object] | None, source: StrPath
+) -> Recipe:
     for key, value in (overrides or {}).items():
         _override(content, key, value)
     try:

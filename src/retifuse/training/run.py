@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import FileLock, Timeout
 
 from retifuse.datasets.dataset import Sample
 from retifuse.errors import RetifuseError
 from retifuse.evaluation.report import REPORT_FILE
-from retifuse.files import PARTIAL_SUFFIX, write_json, writing
+from retifuse.files import PARTIAL_SUFFIX, exclusive, write_json, writing
 from retifuse.inference.manifest import FORMAT_VERSION, MODEL_FOLDER, RUN_FILE
 from retifuse.parallel import map_in_order
 from retifuse.progress import track
@@ -60,7 +59,7 @@ class Run(PathLike[str]):
 
     @property
     def has_progress(self) -> bool:
-        return any(self.checkpoint.glob("*.safetensors"))
+        return any(self.checkpoint.rglob("*.safetensors")) or any(self.checkpoint.glob("*seed*"))
 
     def findings(self) -> list[dict[str, Any]]:
         return list(json.loads(self.audit.read_bytes())["findings"])
@@ -81,7 +80,7 @@ class Run(PathLike[str]):
             if theirs.get(key) != ours.get(key)
         ]
         if stored["data"] != data_digest:
-            changes.append("its images, labels or splits differ")
+            changes.append("its images, labels or splits differ, or its options")
         if changes:
             raise RetifuseError(
                 f"{self.folder} holds another run: {'; '.join(changes[:4])}. "
@@ -90,13 +89,9 @@ class Run(PathLike[str]):
 
     @contextmanager
     def claimed(self, recipe: Recipe, data_digest: str) -> Iterator[None]:
-        """Hold the folder against other processes. The system frees the lock after a kill."""
+        """Hold the folder against other processes."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.folder / _LOCK_FILE).acquire(blocking=False)
-        except Timeout:
-            raise RetifuseError(f"Another process is training in {self.folder}.") from None
-        with lock:
+        with exclusive(self.folder / _LOCK_FILE, f"Another process is training in {self.folder}."):
             self.check_is_ours(recipe, data_digest)
             if not self.is_finished:
                 identity = {"data": data_digest, "recipe": recipe.as_dict()}

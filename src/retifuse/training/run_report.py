@@ -1,48 +1,54 @@
 """The history and the report of a finished training."""
 
-from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from retifuse.datasets.dataset import SPLITS
-from retifuse.datasets.duplicates import Indices
+from retifuse.datasets.dataset import SPLITS, Sample
 from retifuse.datasets.ledger import Ledger
-from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE, inseparable_groups
-from retifuse.evaluation.metrics import Scorer
+from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE
+from retifuse.evaluation.evaluating import answer_samples
+from retifuse.evaluation.model_report import ModelReport
 from retifuse.evaluation.plots import learning_curves
-from retifuse.evaluation.report import write_report
-from retifuse.evaluation.summary import summarise
-from retifuse.files import write_csv, writing
+from retifuse.files import write_table
 from retifuse.inference.model import Model
-from retifuse.training.loop import Examples
+from retifuse.training.feeding import Examples
 from retifuse.training.run import RECIPE_FILE, Run
 
 
 def report_run(
-    run: Run, examples: Examples, ledger: Ledger, history: list[dict[str, Any]], notes: list[str]
+    run: Run,
+    examples: Examples,
+    ledger: Ledger,
+    val: Sequence[Sample],
+    history: list[dict[str, Any]],
+    notes: list[str],
+    *,
+    show_ids: bool,
 ) -> None:
-    with writing(run.folder / "history.csv") as stream:
-        write_csv(stream, list(history[0]), history)
-    model, val = Model(run.model), examples.val
-    probabilities = model.probabilities([examples.inputs[row] for row in val])
-    scorer = Scorer(model.classes, examples.targets[val], probabilities)
-    copies: Indices = np.unique(ledger.appearances.digests[val], axis=0, return_inverse=True)[1]
-    groups = inseparable_groups(ledger.patients[val].tolist(), copies)
-    parts = {
-        part: np.bincount(examples.targets[ledger.splits == part], minlength=len(model.classes))
+    write_table(run.folder / "history.csv", history)
+    model = Model(run.model)
+    unmerged = dict(zip(model.classes, model.classes, strict=True))
+    answers = answer_samples(model, val, ledger.groups(examples.val), unmerged)
+    report = ModelReport(run.folder, model, answers, val, show_ids=show_ids)
+    report.add_table("validation", answers.as_table())
+    report.add_figure("learning", learning_curves(history))
+    report.write(
+        "training.html",
+        answers.metrics(),
+        [finding["kind"] for finding in run.findings()],
+        notes=[*notes, *model.manifest.calibration.notes],
+        parts=count_parts(examples, ledger),
+        recipe=(run.folder / RECIPE_FILE).read_text(encoding="utf-8"),
+    )
+
+
+def count_parts(examples: Examples, ledger: Ledger) -> dict[str, NDArray[np.intp]]:
+    """The images of each class in each part of the split."""
+    return {
+        part: np.bincount(examples.targets[ledger.splits == part], minlength=len(examples.classes))
         for part in (*SPLITS, LEAKING, SURPLUS, UNREADABLE)
         if part in ledger.splits
     }
-    write_report(
-        run.report,
-        "training.html",
-        summarise(scorer, groups),
-        scorer,
-        manifest=model.manifest,
-        notes=notes,
-        parts=parts,
-        findings=Counter(finding["kind"] for finding in run.findings()),
-        curves=learning_curves(history),
-        recipe=(run.folder / RECIPE_FILE).read_text(encoding="utf-8"),
-    )

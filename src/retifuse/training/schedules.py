@@ -9,6 +9,8 @@ from retifuse.training.recipe import TrainingSettings
 
 def learning_rate(settings: TrainingSettings, progress: float, losses: Sequence[float]) -> float:
     """`progress` runs from 0 to 1 over the stage; `losses` are past epochs' training losses."""
+    if progress < settings.warmup:
+        return settings.learning_rate * max(0.02, progress / settings.warmup)
     match settings.schedule:
         case "constant":
             return settings.learning_rate

@@ -1,0 +1,95 @@
+"""`audit`, `evaluate` and `calibrate`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import retifuse
+from retifuse.cli import display
+from retifuse.cli.options import By, Data, Folder, ModelName, Overlap, ShowIds, finish, reads_labels
+from retifuse.errors import RetifuseError
+
+
+@reads_labels
+def audit(
+    data: Data,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write every finding to FILE.json.")
+    ] = None,
+    **labels: Any,
+) -> None:
+    """Check labelled images for unreadable files, duplicates, leaks and shortcuts."""
+    if output and output.suffix.casefold() != ".json":
+        raise RetifuseError(f"{output} must end in .json.")
+    result = retifuse.audit(data, output, **labels)
+    display.show(display.audit_text(result))
+    finish(with_faults=bool(result.faults))
+
+
+@reads_labels
+def evaluate(
+    data: Data,
+    model: ModelName,
+    output: Folder,
+    split: Annotated[
+        str | None, typer.Option(help="train, val, test or all. By default test, if there is one.")
+    ] = None,
+    overlap: Overlap = "exclude",
+    by: By = "image",
+    prevalence: Annotated[
+        float | None, typer.Option(help="The share to assume for predictive values, as 0.08.")
+    ] = None,
+    breakdown: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Give figures for each value in this column."),
+    ] = None,
+    show_ids: ShowIds = False,
+    **labels: Any,
+) -> None:
+    """Score a model on labelled images, with 95 % intervals."""
+    metrics = retifuse.evaluate(
+        data,
+        model,
+        output,
+        split=split,
+        overlap=overlap,
+        by=by,
+        prevalence=prevalence,
+        breakdown=breakdown or (),
+        show_ids=show_ids,
+        **labels,
+    ).metrics
+    display.show(display.metrics_text(metrics))
+    finish(with_faults=metrics["n_error"] > 0)
+
+
+@reads_labels
+def calibrate(
+    data: Data,
+    model: ModelName,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The new model's folder.")
+    ],
+    split: Annotated[
+        str | None, typer.Option(help="train, val, test or all. By default val, else all but test.")
+    ] = None,
+    error_rate: Annotated[
+        float | None, typer.Option(help="The share of ok answers that may be wrong.")
+    ] = None,
+    sensitivity: Annotated[float | None, typer.Option(help="For referable DR, as 0.9.")] = None,
+    overlap: Overlap = "exclude",
+    **labels: Any,
+) -> None:
+    """Refit a model's probabilities and thresholds on your own labelled images."""
+    fitted = retifuse.calibrate(
+        data,
+        model,
+        output,
+        split=split,
+        error_rate=error_rate,
+        sensitivity=sensitivity,
+        overlap=overlap,
+        **labels,
+    )
+    display.show(display.manifest_text(fitted.manifest))

@@ -1,0 +1,57 @@
+"""`predict` and `info`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import retifuse
+from retifuse.cli import display
+from retifuse.cli.options import MODEL_HELP, By, Models, finish
+from retifuse.progress import log
+
+
+def predict(
+    inputs: Annotated[
+        list[Path],
+        typer.Argument(metavar="INPUT...", readable=False, help="Image files, or folders of them."),
+    ],
+    models: Models = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="FILE.csv or FILE.jsonl. By default CSV is printed."),
+    ] = None,
+    heatmaps: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write an overlay for each labelled image.")
+    ] = None,
+    by: By = "image",
+    dicom_reports: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write a structured report for each DICOM file."),
+    ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")
+    ] = None,
+) -> None:
+    """Classify images: a row for each, and for each B-scan of a volume. With -o, it resumes."""
+    statuses = retifuse.predict(
+        inputs,
+        output,
+        models=models or (),
+        by=by,
+        heatmaps=heatmaps,
+        dicom_reports=dicom_reports,
+        ray=ray,
+    )
+    counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+    log.info("%s. Research use only: this is not a diagnosis.", counts)
+    finish(with_faults=statuses["error"] > 0)
+
+
+def info(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest.")] = False,
+) -> None:
+    """Describe a model."""
+    manifest = retifuse.info(model)
+    display.show(manifest.model_dump_json(indent=2) if as_json else display.manifest_text(manifest))

@@ -1,0 +1,117 @@
+"""`train` and `compare`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import retifuse
+from retifuse.cli import display
+from retifuse.cli.options import (
+    Data,
+    Folder,
+    ShowIds,
+    finish,
+    parse_pairs,
+    parse_settings,
+    reads_labels,
+)
+
+_RECIPES = "oct, fundus, oct-quick, fundus-quick, conv-vit, fundus-concat or FILE.toml."
+Number = Annotated[int | None, typer.Option(help="In place of the recipe's.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting of the recipe."),
+]
+Weights = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="ImageNet weights, in place of the hub.")
+]
+Device = Annotated[
+    str | None, typer.Option(help="cuda, cuda:N, mps or cpu. By default the fastest.")
+]
+
+
+@reads_labels
+def train(
+    data: Data,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="RUN", help="The run's folder.")
+    ],
+    recipe: Annotated[str | None, typer.Option(help=f"{_RECIPES} By default, by modality.")] = None,
+    start_from: Annotated[
+        str | None,
+        typer.Option("--from", metavar="MODEL", help="Go on from this model, with its recipe."),
+    ] = None,
+    epochs: Number = None,
+    seed: Number = None,
+    settings: Settings = None,
+    weights: Weights = None,
+    device: Device = None,
+    show_ids: ShowIds = False,
+    **labels: Any,
+) -> None:
+    """Audit, split, train, calibrate and export. The same command resumes an interrupted run."""
+    run = retifuse.train(
+        data,
+        output,
+        recipe=recipe,
+        start_from=start_from,
+        epochs=epochs,
+        seed=seed,
+        overrides=parse_settings(settings),
+        weights=weights,
+        device=device,
+        show_ids=show_ids,
+        **labels,
+    )
+    display.show(display.table([("Model", run.model), ("Report", run.report)]))
+    finish(with_faults=any(finding["kind"] == "unreadable" for finding in run.findings()))
+
+
+@reads_labels
+def compare(
+    data: Data,
+    recipe: Annotated[str, typer.Option(help=_RECIPES)],
+    output: Folder,
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A timm backbone as a further row.")
+    ] = None,
+    external: Annotated[
+        Path | None, typer.Option(metavar="DATA", help="Score every row on this outside set, too.")
+    ] = None,
+    external_map: Annotated[
+        list[str] | None, typer.Option(metavar="FROM=TO", help="As --map, for the outside set.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="Repeat the training this many times.")] = 1,
+    tune: Annotated[
+        bool,
+        typer.Option("--tune", help="Train every variant in full; by default they are frozen."),
+    ] = False,
+    epochs: Number = None,
+    seed: Number = None,
+    settings: Settings = None,
+    weights: Weights = None,
+    device: Device = None,
+    show_ids: ShowIds = False,
+    **labels: Any,
+) -> None:
+    """Find out whether fusion helps: the papers' experiments on your data. Resumes, like train."""
+    result = retifuse.compare(
+        data,
+        output,
+        recipe=recipe,
+        against=against or (),
+        external=external,
+        external_map=parse_pairs("--external-map", external_map),
+        seeds=seeds,
+        tune=tune,
+        epochs=epochs,
+        seed=seed,
+        overrides=parse_settings(settings),
+        weights=weights,
+        device=device,
+        show_ids=show_ids,
+        **labels,
+    )
+    display.show(display.comparison_text(result.rows, result.verdict))
+    finish(with_faults=result.n_unreadable > 0)

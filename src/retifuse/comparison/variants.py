@@ -1,0 +1,74 @@
+"""The rows of a comparison."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Literal
+
+from pydantic import ValidationError
+
+from retifuse.errors import RetifuseError
+from retifuse.networks.specs import FusionSpec, StreamSpec
+from retifuse.training.recipe import Recipe
+
+Kind = Literal["full", "subset", "fusion", "attention", "vote", "comparator"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    kind: Kind
+    streams: tuple[int, ...]  # places among the recipe's streams and, after those, the comparators
+    fusion: FusionSpec
+    toggled: tuple[int, ...] = ()  # streams whose attention is the opposite of the recipe's
+
+    def specs(self, pool: Sequence[StreamSpec]) -> tuple[StreamSpec, ...]:
+        return tuple(
+            pool[at].model_copy(update={"attention": pool[at].attention != (at in self.toggled)})
+            for at in self.streams
+        )
+
+    def recipe(self, base: Recipe, pool: Sequence[StreamSpec]) -> Recipe:
+        return base.model_copy(update={"streams": self.specs(pool), "fusion": self.fusion})
+
+
+def stream_pool(recipe: Recipe, against: Sequence[str]) -> list[StreamSpec]:
+    """A comparator is pooled like the recipe's first stream."""
+    try:
+        others = [StreamSpec(backbone=name, pool=recipe.streams[0].pool) for name in against]
+    except ValidationError:
+        raise RetifuseError(f"--against takes timm names, not {list(against)}.") from None
+    return [*recipe.streams, *dict.fromkeys(others)]
+
+
+def list_variants(recipe: Recipe, pool: Sequence[StreamSpec], cnns: Sequence[int]) -> list[Variant]:
+    """The full model comes first. `cnns` are the recipe's convolutional streams."""
+    names, own = _short_names(pool), tuple(range(len(recipe.streams)))
+
+    def named(streams: Sequence[int]) -> str:
+        return " + ".join(names[at] for at in streams)
+
+    subsets = [part for count in range(len(own) - 1, 0, -1) for part in combinations(own, count)]
+    variants = [Variant(named(own), "full", own, recipe.fusion)]
+    variants += [Variant(named(part), "subset", part, recipe.fusion) for part in subsets]
+    if len(own) > 1:
+        method = "sum" if recipe.fusion.method == "concat" else "concat"
+        other = recipe.fusion.model_copy(update={"method": method})
+        variants.append(Variant(f"{named(own)}, {method}", "fusion", own, other))
+    # Conv-ViT's Table 6: each CNN, the CNNs together, and all streams under either fusion.
+    attended = {own, tuple(cnns), *((at,) for at in cnns)} if cnns else set()
+    change = "without attention" if any(pool[at].attention for at in cnns) else "with attention"
+    variants += [
+        Variant(f"{v.name}, {change}", "attention", v.streams, v.fusion, tuple(cnns))
+        for v in variants
+        if v.streams in attended
+    ]
+    if len(own) > 1:
+        variants.append(Variant("majority vote", "vote", own, recipe.fusion))
+    others = range(len(own), len(pool))
+    return variants + [Variant(names[at], "comparator", (at,), recipe.fusion) for at in others]
+
+
+def _short_names(pool: Sequence[StreamSpec]) -> list[str]:
+    names = [spec.backbone.partition(".")[0] for spec in pool]
+    return [name if names.count(name) == 1 else f"{name} #{at}" for at, name in enumerate(names, 1)]

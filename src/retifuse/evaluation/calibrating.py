@@ -1,0 +1,82 @@
+"""Refitting a model's probabilities and thresholds on a site's own labelled images."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from retifuse.datasets.labels import ClassMap, labels_of
+from retifuse.datasets.loader import load_dataset
+from retifuse.datasets.tables import Columns
+from retifuse.errors import RetifuseError
+from retifuse.evaluation.selection import EVERYTHING, Overlap, choose_split, select
+from retifuse.evaluation.trust import fit_trust
+from retifuse.evaluation.truth import in_model_classes
+from retifuse.files import StrPath, new_folder
+from retifuse.inference.manifest import CARD_FILE, TrustSettings
+from retifuse.inference.model import Model
+from retifuse.progress import log
+from retifuse.settings import describe_invalid
+
+FEWEST_IMAGES = 10
+
+
+def calibrate(
+    data: StrPath,
+    model: StrPath | Model,
+    output: StrPath,
+    *,
+    split: str | None = None,
+    error_rate: float | None = None,
+    sensitivity: float | None = None,
+    class_map: Mapping[str, str] | None = None,
+    overlap: Overlap = "exclude",
+    columns: Columns | None = None,
+) -> Model:
+    """Write a copy of the model, fitted to these images, to the new folder `output`.
+
+    It takes the validation split, else all but the test split. The aims default to the model's.
+    """
+    model = model if isinstance(model, Model) else Model(model)
+    aims = _aims(model, {"error_rate": error_rate, "sensitivity": sensitivity})
+    with new_folder(Path(output)) as scratch:
+        dataset, rename = load_dataset(data, columns), ClassMap(class_map)
+        rename.check_sources(list(labels_of(dataset)))
+        if split is None:
+            kept = [sample for sample in dataset.samples if sample.split != "test"]
+            dataset = replace(dataset, samples=kept)
+            if not kept:
+                raise RetifuseError(f"{data} holds only a test split. To use it, say --split test.")
+        has_val = any(sample.split == "val" for sample in dataset.samples)
+        split = choose_split(dataset, split) if split else "val" if has_val else None
+        targets = dict(zip(model.classes, model.classes, strict=True))
+        dataset, _ = in_model_classes(dataset, split or EVERYTHING, targets, rename)
+        selection = select(dataset.samples, model, split, overlap, own_default="val")
+        if len(selection.samples) < FEWEST_IMAGES:
+            raise RetifuseError(
+                f"Calibrating needs at least {FEWEST_IMAGES} labelled images, and a few hundred do "
+                f"far better; there are {len(selection.samples)}. {' '.join(selection.notes)}"
+            )
+        for note in selection.notes:
+            log.warning("%s", note)
+        for path in model.folder.iterdir():
+            if path.is_file():
+                shutil.copyfile(path, scratch / path.name)
+        fit_trust(scratch, selection.samples, selection.groups, aims)
+        if (card := scratch / CARD_FILE).exists():
+            notice = "This copy has been calibrated anew; the card describes the original.\n\n"
+            text = card.read_text(encoding="utf-8").removeprefix(notice)
+            card.write_text(notice + text, encoding="utf-8")
+    return Model(output)
+
+
+def _aims(model: Model, changes: Mapping[str, float | None]) -> TrustSettings:
+    stored = (model.manifest.calibration.aims or TrustSettings()).model_dump()
+    try:
+        return TrustSettings.model_validate(
+            stored | {k: v for k, v in changes.items() if v is not None}
+        )
+    except ValidationError as error:
+        raise RetifuseError(f"Give shares, such as 0.05:\n{describe_invalid(error)}") from None

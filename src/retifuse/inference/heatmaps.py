@@ -1,0 +1,130 @@
+"""Heat maps on the original picture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, cast
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from retifuse.files import replacing
+from retifuse.images.encoding import at_most
+from retifuse.images.pixels import to_rgb
+from retifuse.images.preprocess import prepare_picture
+from retifuse.images.reader import Source, read_scans
+from retifuse.images.scan import Pixels
+from retifuse.inference.occlusion import Map, find_evidence
+from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
+
+if TYPE_CHECKING:
+    from retifuse.inference.model import Model
+    from retifuse.inference.predictor import Predictor
+
+LARGEST_SIDE = 2048
+_PANEL_SIDE = 512
+_OPACITY = 0.55
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    picture: Pixels  # the original, shrunk if it is larger than LARGEST_SIDE
+    values: Map  # from 0 to 1, for each of its pixels
+    streams: list[tuple[str, float, Map]]  # of a fused model: backbone, share of the decision, map
+
+    def overlay(self) -> Pixels:
+        return _overlay(self.picture, self.values)
+
+    def stream_panels(self) -> Pixels:
+        small, panels = at_most(self.picture, _PANEL_SIDE), []
+        for name, share, values in self.streams:
+            panel = _overlay(small, cast(Map, cv2.resize(values, small.shape[1::-1])))
+            panel = np.pad(panel, ((28, 0), (2, 2), (0, 0)), constant_values=255)
+            cv2.putText(panel, f"{share:.0%} {name}", (4, 19), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (0,))
+            panels.append(panel)
+        return np.hstack(panels)
+
+
+def explain(model: Model, frame: Pixels, label: str, shown: Pixels | None = None) -> Heatmap:
+    """Why `frame` got its label. `shown` is the same picture, decoded larger."""
+    prepared = prepare_picture(frame, model.manifest.preprocessing)
+    evidence = find_evidence(model.runtime, model.manifest, prepared.pixels, label)
+    picture = at_most(frame if shown is None else shown, LARGEST_SIDE)
+    whole, *maps = (
+        prepared.window.put_back(values, *picture.shape[1::-1])
+        for values in (evidence.whole, *evidence.by_stream)
+    )
+    return Heatmap(
+        picture, whole, list(zip(model.manifest.streams, evidence.shares, maps, strict=False))
+    )
+
+
+def frames_of(
+    predictor: Predictor, source: Source, side: int
+) -> Iterator[tuple[Model, Pixels, Pixels]]:
+    """Each frame with its model: as that saw it, and decoded large enough to show at `side`."""
+    for at, scan in enumerate(read_scans(source, min_side=predictor.decode_side)):
+        if scan.frames:
+            is_reduced = max(scan.frames[0].shape[:2]) < min(side, max(scan.size))
+            large = read_scans(source, min_side=side * 2 // 3)[at] if is_reduced else scan
+            model = predictor.model_for(scan)
+            yield from ((model, *pair) for pair in zip(scan.frames, large.frames, strict=True))
+
+
+class HeatmapWriter:
+    """Writes NAME.heatmap.png for each labelled row, and NAME.streams.png for a fused model."""
+
+    def __init__(self, predictor: Predictor, folder: Path) -> None:
+        self._predictor, self._folder, self._taken = predictor, folder, set[str]()
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def add(self, source: Source, rows: Sequence[Prediction]) -> list[Prediction]:
+        if all(row.label is None for row in rows):
+            return list(rows)
+        stem, frames, done = (
+            self._stem(rows[0].file),
+            list(frames_of(self._predictor, source, LARGEST_SIDE)),
+            [],
+        )
+        for row in rows:
+            if row.label is None or row.frame == WHOLE_VOLUME:
+                done.append(row)
+                continue
+            model, frame, shown = frames[int(row.frame or 1) - 1]
+            heatmap = explain(model, frame, row.label, shown)
+            name = f"{stem}.{row.frame:03}" if row.frame else stem
+            path = self._save(f"{name}.heatmap.png", heatmap.overlay())
+            if heatmap.streams:
+                self._save(f"{name}.streams.png", heatmap.stream_panels())
+            shares = "; ".join(f"{stream} {share:.2f}" for stream, share, _ in heatmap.streams)
+            done.append(replace(row, heatmap=str(path), stream_shares=shares))
+        return done
+
+    def _stem(self, file: str) -> str:
+        """Files of one name in different folders are numbered, in the order of their rows."""
+        stem = name = PurePath(file).name.strip("<>")[:150]
+        number = 1
+        while name.casefold() in self._taken:
+            number += 1
+            name = f"{stem}-{number}"
+        self._taken.add(name.casefold())
+        return name
+
+    def _save(self, name: str, pixels: Pixels) -> Path:
+        with replacing(self._folder / name) as scratch:
+            Image.fromarray(pixels).save(scratch, "PNG", compress_level=1)
+        return self._folder / name
+
+
+def _overlay(picture: Pixels, values: Map) -> Pixels:
+    """Blue to green on an orange photograph; red to yellow on a grey scan."""
+    is_grey = picture.ndim == 2 or not np.ptp(picture[::8, ::8], axis=2).mean() > 3
+    palette = cv2.COLORMAP_AUTUMN if is_grey else cv2.COLORMAP_WINTER
+    colours = cv2.cvtColor(
+        cv2.applyColorMap((255 * values).astype(np.uint8), palette), cv2.COLOR_BGR2RGB
+    )
+    cover = (_OPACITY * np.clip(2 * values - 0.2, 0, 1)).astype(np.float32)
+    return cast(Pixels, cv2.blendLinear(colours, to_rgb(picture), cover, 1 - cover))

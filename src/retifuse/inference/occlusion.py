@@ -1,0 +1,99 @@
+"""Where a model finds its evidence: each part of the picture is smoothed over in turn.
+
+This needs no gradient and no feature map, so it serves every network and every stream alike.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from retifuse.datasets.classes import is_ordered
+from retifuse.images.preprocess import Preprocessing
+from retifuse.images.scan import Pixels
+from retifuse.inference.manifest import Manifest
+from retifuse.inference.runtime import LOGITS, STREAM_LOGITS, Runtime
+
+Map = NDArray[np.float32]
+
+_CELLS = 36
+_REFINED_CELLS = 10  # the hottest, each in quarters
+_CLEAR_EFFECT = 0.3  # in log odds; a map with no greater effect stays faint
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Maps run from 0 to 1 over the network's input. The lists are empty for a single stream."""
+
+    whole: Map
+    by_stream: list[Map]
+    shares: list[float]
+
+
+def find_evidence(runtime: Runtime, manifest: Manifest, pixels: Pixels, label: str) -> Evidence:
+    height, width = pixels.shape[:2]
+    rows = max(2, round(np.sqrt(_CELLS * height / width)))
+    grid = (rows, max(2, _CELLS // rows))
+    filler = _featureless(pixels, manifest.preprocessing)
+    support = _support_for(label, manifest.classes)
+
+    def effects(pictures: list[Pixels]) -> NDArray[np.float32]:
+        """A column for the whole network; if fused, one for no stream, and one for each."""
+        outputs = runtime.run(pictures)
+        whole = outputs[LOGITS][:, np.newaxis]
+        return support(np.concatenate([whole, outputs.get(STREAM_LOGITS, whole[:, :0])], axis=1))
+
+    intact = effects([pixels])[0]
+
+    def drops(shape: tuple[int, int], cells: NDArray[np.intp]) -> Map:
+        hidden = [_hide(pixels, filler, shape, cell) for cell in cells]
+        return cast(Map, np.maximum(intact - effects(hidden), 0))
+
+    cells = np.argwhere(np.ones(grid))
+    coarse = drops(grid, cells).reshape(*grid, -1)
+    fine = coarse.repeat(2, axis=0).repeat(2, axis=1)
+    heat = (coarse / (coarse.max(axis=(0, 1)) + 1e-6)).sum(axis=2)
+    hottest = cells[np.argsort(-heat.ravel(), kind="stable")[:_REFINED_CELLS]]
+    quarters = 2 * hottest[:, np.newaxis] + np.argwhere(np.ones((2, 2)))
+    parts = drops((2 * grid[0], 2 * grid[1]), quarters.reshape(-1, 2)).reshape(len(hottest), 4, -1)
+    parts += 0.1 * parts.max(axis=1, keepdims=True) + 1e-6
+    fine[quarters[..., 0], quarters[..., 1]] *= parts / parts.mean(axis=1, keepdims=True)
+
+    maps = [_smooth(fine[..., at], width, height) for at in range(len(intact))]
+    gains = np.maximum(intact[2:] - intact[1:2], 1e-9)
+    return Evidence(maps[0], maps[2:], (gains / gains.sum()).tolist())
+
+
+def _support_for(label: str, classes: tuple[str, ...]) -> Callable[[Map], Map]:
+    """The log odds of the label; for a DR grade, of that grade or a worse one."""
+    places, own = np.arange(len(classes)), classes.index(label)
+    favours = places >= own if is_ordered(classes) and own else places == own
+    total = np.logaddexp.reduce
+    return lambda logits: total(logits[..., favours], -1) - total(logits[..., ~favours], -1)
+
+
+def _featureless(pixels: Pixels, settings: Preprocessing) -> Pixels:
+    """Plain retina, rather than black, which would itself look like disease."""
+    height, width = pixels.shape[:2]
+    if settings.modality == "oct" and settings.normalise:  # its layers run level
+        return np.broadcast_to(np.median(pixels, axis=1, keepdims=True), pixels.shape).astype("u1")
+    blurred = cv2.GaussianBlur(pixels, (0, 0), width / 12, sigmaY=height / 12)
+    return cast(Pixels, blurred).reshape(pixels.shape)
+
+
+def _hide(pixels: Pixels, filler: Pixels, grid: tuple[int, int], cell: NDArray[np.intp]) -> Pixels:
+    """With soft edges that reach into the neighbouring cells."""
+    down, across = (
+        np.clip(2.2 - 2.8 * np.abs((np.arange(side) + 0.5) / side * count - at - 0.5), 0, 1)
+        for side, count, at in zip(pixels.shape, grid, cell, strict=False)
+    )
+    cover = np.outer(down, across).astype(np.float32)
+    return cast(Pixels, cv2.blendLinear(filler, pixels, cover, 1 - cover)).reshape(pixels.shape)
+
+
+def _smooth(cells: Map, width: int, height: int) -> Map:
+    values = cv2.resize(np.ascontiguousarray(cells), (width, height), interpolation=cv2.INTER_CUBIC)
+    return cast(Map, np.maximum(values, 0) / max(values.max(), _CLEAR_EFFECT))

@@ -1,0 +1,76 @@
+"""One answer for each eye or patient. The worst picture counts."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Literal, get_args
+
+from retifuse.datasets.classes import severity
+from retifuse.errors import RetifuseError
+from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
+
+Unit = Literal["image", "eye", "patient"]
+
+
+def check_unit(by: str) -> None:
+    if by not in get_args(Unit):
+        raise RetifuseError(f"by is {by!r}. Choose from: {', '.join(get_args(Unit))}.")
+
+
+def sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
+    """A row for each eye or patient, and modality; `file` names the picture that decided.
+
+    A volume counts by its summary. A picture of no known patient stands alone.
+    """
+    check_unit(by)
+    rows = list(rows)
+    if by == "image":
+        return rows
+    volumes = {row.file for row in rows if row.frame == WHOLE_VOLUME}
+    rows = [row for row in rows if row.file not in volumes or not isinstance(row.frame, int)]
+    return [worst_of([rows[at] for at in unit], by) for unit in units(rows, by)]
+
+
+def units(rows: Sequence[Prediction], by: Unit) -> list[list[int]]:
+    """The rows of each eye or patient."""
+    found: defaultdict[object, list[int]] = defaultdict(list)
+    for at, row in enumerate(rows):
+        is_known = by != "image" and row.patient and (row.eye or by == "patient")
+        found[(row.patient.lower(), row.eye if by == "eye" else "") if is_known else at].append(at)
+    # A file that could not be read may be of either modality.
+    return [
+        [at for at in unit if rows[at].modality in (modality, None)]
+        for unit in found.values()
+        for modality in sorted({rows[at].modality or "" for at in unit} - {""}) or [""]
+    ]
+
+
+def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
+    if len(rows) == 1:
+        return replace(rows[0], eye="") if by == "patient" else rows[0]
+    labelled = [row for row in rows if row.label is not None]
+    eye = rows[0].eye if by == "eye" else ""
+    if not labelled:
+        return replace(rows[0], eye=eye)
+    classes = tuple(labelled[0].probabilities)
+
+    def rank(row: Prediction) -> tuple[int, bool, float]:
+        return severity(row.label or "", classes), row.status == "ok", row.confidence or 0
+
+    worst = max(labelled, key=rank)
+    graded_eyes = {row.eye for row in labelled} - {""}  # for these, a retake has succeeded
+    gaps = [row for row in rows if row.label is None and row.eye not in graded_eyes]
+    referable = any(row.referable for row in labelled) if worst.referable is not None else None
+    doubts = [worst.reason] if worst.status != "ok" else []
+    is_finding = rank(worst)[0] > 0 if worst.referable is None else worst.referable
+    if not is_finding:  # which no other picture could take back
+        doubts += [f"{row.file} got no label: {row.reason}" for row in gaps[:1]]
+        others = [row for row in labelled if row is not worst and row.status != "ok"]
+        doubts += [f"{row.file} is uncertain: {row.reason}" for row in others[:1]]
+        referable = None if gaps and not referable else referable
+    if rivals := {row.label for row in labelled if rank(row)[0] == rank(worst)[0]} - {worst.label}:
+        doubts.append(f"other pictures show {', '.join(sorted(map(str, rivals)))}")
+    source = f"worst of {len(rows)} pictures" + (f", {worst.eye} eye" if worst.eye else "")
+    status: Literal["uncertain", "ok"] = "uncertain" if doubts else "ok"
+    reason = "; ".join([source, *doubts])
+    return replace(worst, eye=eye, status=status, reason=reason, referable=referable)

@@ -1,0 +1,167 @@
+"""A prediction as a DICOM structured report (TID 1500) in its source's study."""
+
+import hashlib
+import io
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import highdicom
+import pydicom
+from highdicom import sr
+from pydicom import uid
+from pydicom.dataset import Dataset
+from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
+
+import retifuse
+from retifuse.errors import RetifuseError
+from retifuse.files import replacing
+from retifuse.images.formats import sniff_format
+from retifuse.inference.manifest import MANIFEST_FILE, info
+from retifuse.inference.patients import worst_of
+from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
+from retifuse.inference.predictor import Predictor
+from retifuse.progress import log
+
+SCHEME = "99RETIFUSE"
+_SNOMED = {
+    "MILD": ("312903003", "Mild nonproliferative diabetic retinopathy"),
+    "MODERATE": ("312904009", "Moderate nonproliferative diabetic retinopathy"),
+    "SEVERE": ("312905005", "Severe nonproliferative diabetic retinopathy"),
+    "PDR": ("59276001", "Proliferative diabetic retinopathy"),
+    "DME": ("312912001", "Diabetic macular edema"),
+}
+# A source must have these, though they may be empty; many exports leave them out.
+_MAY_BE_EMPTY = """PatientID PatientName PatientBirthDate PatientSex AccessionNumber StudyID
+StudyDate StudyTime ReferringPhysicianName""".split()
+_IDENTIFIERS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
+
+
+class ReportWriter:
+    def __init__(self, predictor: Predictor, folder: Path) -> None:
+        self._folder = folder
+        self._versions = {
+            info(one).preprocessing.modality: _version(one) for one in predictor.folders
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def add(self, source: Path | str, rows: list[Prediction]) -> list[Prediction]:
+        """Reports on a DICOM file that could be read, and passes over all others."""
+        if rows[0].status != "error" and sniff_format(Path(source)) == "dicom":
+            try:
+                self.write(Path(source), rows)
+            except RetifuseError as error:
+                log.warning("%s gets no DICOM report: %s.", source, error)
+        return rows
+
+    def write(self, source: Path, rows: Sequence[Prediction]) -> Path:
+        """The same image and model give the same UID, so a report sent twice is stored once."""
+        answer = _deciding(rows)
+        version = self._versions[answer.modality] if answer.modality else retifuse.__version__
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they quote the patient's name
+                report, content = _report(_header(source), answer, version), io.BytesIO()
+                report.save_as(content, enforce_file_format=True)
+        except (RetifuseError, OSError):
+            raise
+        except Exception as error:  # the libraries raise every kind of exception on a bad header
+            raise RetifuseError(f"its header is damaged ({type(error).__name__})") from error
+        path = self._folder / f"{report.SOPInstanceUID}.dcm"
+        with replacing(path) as scratch:
+            scratch.write_bytes(content.getvalue())
+        return path
+
+
+def _version(model: Path) -> str:
+    digest = hashlib.sha256((model / MANIFEST_FILE).read_bytes()).hexdigest()[:12]
+    return f"{retifuse.__version__} model {info(model).provenance.recipe['name']} {digest}"
+
+
+def _deciding(rows: Sequence[Prediction]) -> Prediction:
+    summaries = [row for row in rows if row.frame == WHOLE_VOLUME]
+    return summaries[0] if summaries else worst_of(rows, "eye")
+
+
+def _header(source: Path) -> Dataset:
+    header = pydicom.dcmread(source, stop_before_pixels=True, force=True)
+    header.decode()
+    if lacking := [keyword for keyword in _IDENTIFIERS if not header.get(keyword)]:
+        raise RetifuseError(f"it has no {lacking[0]}, which a report must refer to")
+    for keyword in _MAY_BE_EMPTY:
+        header.setdefault(keyword, "")
+    if header.PatientSex not in ("M", "F", "O"):
+        header.PatientSex = ""
+    return header
+
+
+def _report(source: Dataset, row: Prediction, version: str) -> Dataset:
+    def derived_uid(role: str) -> str:
+        return uid.generate_uid(entropy_srcs=[role, source.SOPInstanceUID, version])
+
+    device = sr.DeviceObserverIdentifyingAttributes(
+        uid=uid.generate_uid(entropy_srcs=["retifuse", version]), name="retifuse"
+    )
+    side = {"left": codes.SCT.Left, "right": codes.SCT.Right}.get(row.eye)
+    algorithm = sr.AlgorithmIdentification(name="retifuse", version=version)
+    group = sr.MeasurementsAndQualitativeEvaluations(
+        tracking_identifier=sr.TrackingIdentifier(uid=derived_uid("group"), identifier="retifuse"),
+        source_images=[
+            sr.SourceImageForMeasurementGroup(source.SOPClassUID, source.SOPInstanceUID)
+        ],
+        finding_type=_finding(row.label) if row.label else None,
+        finding_sites=[sr.FindingSite(codes.SCT.Eye, laterality=side)],
+        algorithm_id=algorithm,
+        measurements=[
+            sr.Measurement(
+                _own(f"p {name}", f"Probability of {name}"), round(p, 6), codes.UCUM.NoUnits
+            )
+            for name, p in row.probabilities.items()
+        ],
+        qualitative_evaluations=_evaluations(row),
+    )
+    for name, text in (("Reason", row.reason), ("Notice", "Research use only; not a diagnosis.")):
+        if text:
+            group[0].ContentSequence.append(sr.TextContentItem(_own(name), text, "CONTAINS"))
+    content = sr.MeasurementReport(
+        observation_context=sr.ObservationContext(
+            observer_device_context=sr.ObserverContext(codes.DCM.Device, device)
+        ),
+        procedure_reported=_own("classification", "Retinal image classification"),
+        imaging_measurements=[group],
+        title=codes.DCM.ImagingMeasurementReport,
+    )
+    report = sr.ComprehensiveSR(
+        evidence=[source],
+        content=content,
+        series_instance_uid=derived_uid("series"),
+        series_number=900,
+        sop_instance_uid=derived_uid("report"),
+        instance_number=1,
+        manufacturer="retifuse",
+        is_complete=True,
+        series_description="retifuse (research use only)",
+    )
+    report.SpecificCharacterSet = "ISO_IR 192"
+    scheme = highdicom.coding_schemes.CodingSchemeIdentificationItem(SCHEME, name="retifuse")
+    report.CodingSchemeIdentificationSequence = [scheme]
+    return report
+
+
+def _evaluations(row: Prediction) -> list[sr.QualitativeEvaluation]:
+    values = {"Status": _own(row.status)}
+    if row.referable is not None:
+        values["Referable DR"] = codes.SCT.Yes if row.referable else codes.SCT.No
+    return [sr.QualitativeEvaluation(_own(name), value) for name, value in values.items()]
+
+
+def _finding(label: str) -> Code:
+    if label in _SNOMED:
+        value, meaning = _SNOMED[label]
+        return Code(value, "SCT", meaning)
+    return _own(label)
+
+
+def _own(value: str, meaning: str = "") -> Code:
+    """In DICOM a backslash parts values, and a meaning holds 64 characters."""
+    return Code(value.replace("\\", "/"), SCHEME, (meaning or value).replace("\\", "/")[:64])

@@ -1,0 +1,58 @@
+"""The one predictor that all requests share. Those that wait together are answered together."""
+
+import logging
+import queue
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+from retifuse.inference.predictions import Prediction
+from retifuse.inference.predictor import Predictor
+
+log = logging.getLogger("retifuse")
+_MOST_AT_ONCE = 64
+
+_Job = tuple[str, Path, Future[list[Prediction]]]
+
+
+class Desk:
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._worker = threading.Thread(target=self._work, name="retifuse-desk", daemon=True)
+        self._worker.start()
+
+    def submit(self, name: str, path: Path) -> Future[list[Prediction]]:
+        future: Future[list[Prediction]] = Future()
+        self._jobs.put((name, path, future))
+        return future
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._worker.join()
+
+    def _work(self) -> None:
+        while True:
+            waiting = [self._jobs.get()]
+            while len(waiting) < _MOST_AT_ONCE and not self._jobs.empty():
+                waiting.append(self._jobs.get())
+            self._answer([job for job in waiting if job and job[2].set_running_or_notify_cancel()])
+            if None in waiting:
+                return
+
+    def _answer(self, jobs: Sequence[_Job]) -> None:
+        try:
+            files = self.predictor.predict_named((name, path) for name, path, _ in jobs)
+            for (*_, future), rows in zip(jobs, files, strict=True):
+                future.set_result(rows)
+        except Exception as error:  # one file must fail neither its neighbours nor the server
+            if len(jobs) > 1:
+                for job in jobs:
+                    if not job[2].done():
+                        self._answer([job])
+                return
+            cause = type(error).__name__  # its message might name the patient
+            log.error("A file could not be processed (%s)", cause)
+            reason = f"the file could not be processed ({cause}); try it with `retifuse predict`"
+            jobs[0][2].set_result([Prediction(file=jobs[0][0], status="error", reason=reason)])

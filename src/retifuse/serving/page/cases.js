@@ -1,0 +1,42 @@
+// A case is one photograph, one B-scan or one volume, with the reader's label once there is one.
+export const models = [];
+
+export function casesOf(upload, rows) {
+  const cases = [];
+  let slices = [];
+  const add = (answer, own) => cases.push({ ...upload, answer, slices: own, reading: "" });
+  for (const row of rows) {
+    if (row.frame === "all") {
+      const isOwn = (slice) => slice.eye === row.eye && slice.patient === row.patient;
+      slices.filter((slice) => !isOwn(slice)).forEach((slice) => add(slice, [slice]));
+      add(row, slices.filter(isOwn));
+      slices = [];
+    } else slices.push(row);
+  }
+  slices.forEach((row) => add(row, [row]));
+  return cases;
+}
+
+export const modelOf = (row) =>
+  models.length === 1 ? models[0] : models.find((model) => model.modality === row.modality);
+
+function severity(row) {
+  const model = modelOf(row);
+  return row.label ? model.severities[model.classes.indexOf(row.label)] : 0;
+}
+
+export function tone(row) {
+  const highest = row.label && Math.max(...modelOf(row).severities);
+  if (row.referable ?? (highest > 0 && severity(row) >= Math.min(2, highest))) return "urgent";
+  if (row.status !== "ok") return "doubt";
+  return severity(row) || !highest ? "finding" : "fine";
+}
+
+const TONES = ["urgent", "doubt", "finding", "fine"];
+
+export const byUrgency = ({ answer: one }, { answer: other }) =>
+  TONES.indexOf(tone(one)) - TONES.indexOf(tone(other)) ||
+  severity(other) - severity(one) ||
+  Boolean(other.label) - Boolean(one.label);
+
+export const title = (row) => row.label ?? (row.status === "error" ? "Unreadable" : "Not graded");

@@ -1,0 +1,83 @@
+"""Starting and stopping all that `retifuse serve` offers."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+import uvicorn
+
+from retifuse.errors import RetifuseError
+from retifuse.files import StrPath
+from retifuse.inference.routing import load
+from retifuse.progress import log
+from retifuse.serving.api import create_app
+from retifuse.serving.desk import Desk
+from retifuse.serving.guards import Limits, is_loopback
+
+T = TypeVar("T")
+TOKEN_VARIABLE = "RETIFUSE_TOKEN"
+SHORTEST_TOKEN = 16
+
+
+def serve(
+    *models: StrPath,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: str | None = None,
+    max_megabytes: int = Limits.request_bytes // 2**20,
+    max_waiting: int = Limits.waiting_requests,
+    dicom_port: int | None = None,
+    dicom_folder: StrPath = "retifuse-dicom",
+    dicom_callers: Sequence[str] = (),
+    pacs: str | None = None,
+) -> None:
+    """Serve these models, by default the starters, until the process is interrupted.
+
+    Off loopback it needs a `token`, by default from RETIFUSE_TOKEN, and for DICOM the AE titles
+    of its callers. `pacs` is TITLE@HOST:PORT, to send each report on to.
+    """
+    token, local = token or os.environ.get(TOKEN_VARIABLE), is_loopback(host)
+    if not local and len(token or "") < SHORTEST_TOKEN:
+        raise RetifuseError(
+            f"Other machines can reach {host or 'this address'}, so the server needs a token. Set "
+            f"{TOKEN_VARIABLE} to a secret of at least {SHORTEST_TOKEN} characters."
+        )
+    if not local and dicom_port and not dicom_callers:
+        raise RetifuseError(
+            f"Other machines can reach {host}. Name each that may send with --dicom-caller TITLE."
+        )
+    if (pacs or dicom_callers) and not dicom_port:
+        raise RetifuseError("--pacs and --dicom-caller belong to the DICOM node. Add --dicom-port.")
+    predictor = load(*models)
+    predictor.models()  # a damaged one must stop the start, not the first request
+    with ExitStack() as stack:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = stack.enter_context(
+            _listen(lambda: socket.create_server((host, port), family=family), host, port)
+        )
+        desk = Desk(predictor)
+        stack.callback(desk.close)
+        if dicom_port:
+            from retifuse.serving.dicom_node import AE_TITLE, DicomNode, Peer  # slow to import
+
+            peer = Peer.parse(pacs) if pacs else None
+            node = DicomNode(desk, Path(dicom_folder), callers=dicom_callers, pacs=peer)
+            _listen(lambda: stack.enter_context(node.listening(host, dicom_port)), host, dicom_port)
+            log.info("DICOM: %s on port %d; reports go to %s", AE_TITLE, dicom_port, dicom_folder)
+        limits = Limits(request_bytes=max_megabytes * 2**20, waiting_requests=max_waiting)
+        app = create_app(desk, token=token, local=local, limits=limits)
+        shown = f"[{host}]" if ":" in host else host
+        log.info("Open http://%s:%d. Research use only.", shown, listener.getsockname()[1])
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])
+
+
+def _listen(start: Callable[[], T], host: str, port: int) -> T:
+    try:
+        return start()
+    except (OSError, OverflowError) as error:
+        if getattr(error, "filename", None):
+            raise
+        raise RetifuseError(f"Cannot listen on {host}:{port} ({error}). Choose another.") from error

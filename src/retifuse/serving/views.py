@@ -1,0 +1,40 @@
+"""What the page shows besides the rows."""
+
+from pathlib import Path
+from typing import Any
+
+from retifuse.datasets.classes import severity
+from retifuse.errors import RetifuseError
+from retifuse.images.encoding import as_data_url
+from retifuse.images.reader import read_scans
+from retifuse.inference.description import describe_model
+from retifuse.inference.heatmaps import explain, frames_of
+from retifuse.inference.manifest import CARD_FILE
+from retifuse.inference.model import Model
+from retifuse.inference.predictor import Predictor
+
+_SIDE = 1024
+
+
+def describe(model: Model) -> dict[str, Any]:
+    card = model.folder / CARD_FILE
+    return {
+        "modality": model.manifest.preprocessing.modality,
+        "classes": model.classes,
+        "severities": [severity(name, model.classes) for name in model.classes],
+        "facts": describe_model(model.manifest),
+        "card": card.read_text(encoding="utf-8") if card.is_file() else "",
+    }
+
+
+def pictures(path: Path) -> list[str]:
+    scans = read_scans(path, min_side=_SIDE)
+    return [as_data_url(frame, _SIDE) for scan in scans for frame in scan.frames]
+
+
+def heatmap(predictor: Predictor, path: Path, frame: int, label: str) -> str:
+    frames = list(frames_of(predictor, path, _SIDE))
+    if frame > len(frames) or label not in frames[frame - 1][0].classes:
+        raise RetifuseError(f"The file has no frame {frame}, or its model no class {label!r}.")
+    model, pixels, shown = frames[frame - 1]
+    return as_data_url(explain(model, pixels, label, shown).overlay(), _SIDE)

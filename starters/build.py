@@ -1,0 +1,63 @@
+"""Rebuilds a starter model inside the package. Repeat the command to resume.
+
+    python starters/build.py oct|fundus DATA WORK
+
+DATA holds kermany, aptos and idrid; WORK takes the runs. The gates are built by gates.py.
+"""
+
+import logging
+import shutil
+import sys
+from pathlib import Path
+
+from compact import halve
+
+import retifuse
+from retifuse.datasets.loader import load_dataset
+from retifuse.files import write_table
+from retifuse.inference.manifest import ONNX_FILE, STARTERS_FOLDER, WEIGHTS_FILE, write_manifest
+
+IDRID_REPEATS = 2  # the only photographs at full resolution, and a fifth of all
+TERMS = {
+    "oct": ("Trained on B-scans by Kermany, Zhang and Goldbaum (2018): credit them (CC BY 4.0).",),
+    "fundus": (
+        "Trained on APTOS 2019 (Aravind Eye Hospital): non-commercial research use only.",
+        "Trained on IDRiD by Porwal, Pachade and Kokare: credit them (CC BY 4.0).",
+    ),
+}
+
+
+def train_oct(data, work):
+    return retifuse.train(data / "kermany", work / "oct", recipe="oct", epochs=24)
+
+
+def train_fundus(data, work):
+    """First on APTOS alone, which shows how the recipe carries over; then on both."""
+    first = retifuse.train(data / "aptos", work / "fundus-aptos", recipe="fundus")
+    rows = [_row(sample, sample.split) for sample in load_dataset(data / "aptos").samples]
+    for number, sample in enumerate(load_dataset(data / "idrid").samples):
+        split = "val" if sample.split == "train" and number % 5 == 0 else sample.split
+        rows += [_row(sample, split)] * (IDRID_REPEATS if split == "train" else 1)
+    write_table(work / "both.csv", rows)
+    overrides = {"training.small_first": 0, "training.learning_rate": 0.0002, "training.epochs": 4}
+    return retifuse.train(work / "both.csv", work / "fundus", start_from=first, overrides=overrides)
+
+
+def _row(sample, split):
+    return {"image": sample.path.resolve(), "label": sample.label, "split": split}
+
+
+def install(run, name):
+    folder = STARTERS_FOLDER / name
+    shutil.copytree(run.model, folder, dirs_exist_ok=True)
+    halve(folder / ONNX_FILE, folder / WEIGHTS_FILE)
+    manifest = retifuse.info(folder)
+    origin = manifest.provenance.model_copy(update={"terms": TERMS[name], "started_from": ""})
+    write_manifest(folder, manifest.model_copy(update={"provenance": origin}))
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("retifuse").setLevel(logging.INFO)
+    name, data, work = sys.argv[1], *map(Path, sys.argv[2:])
+    install({"oct": train_oct, "fundus": train_fundus}[name](data, work), name)

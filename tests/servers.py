@@ -1,0 +1,51 @@
+"""Servers on loopback, started and stopped by the tests."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return result
+
+
+def program(name):
+    """pynetdicom installs scripts named like DCMTK's, so Python's own folder is left out."""
+    own = os.path.dirname(sys.executable)
+    folders = [*(part for part in os.environ["PATH"].split(os.pathsep) if part != own), "/usr/sbin"]
+    return shutil.which(name, path=os.pathsep.join(folders)) or pytest.skip(f"needs {name}")
+
+
+@contextmanager
+def running(command, port, **options):
+    def is_up():
+        assert process.poll() is None, "the server has ended"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen([str(part) for part in command], **options) as process:
+        try:
+            wait_for(is_up)
+            yield process
+        finally:
+            process.kill()
+
+
+def serving(port, *arguments, wait_on=None, **options):
+    command = [sys.executable, "-m", "retifuse", "serve", "--port", port, *arguments]
+    return running(command, wait_on or port, **options)

@@ -1,0 +1,152 @@
+import json
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+from device_files import TOMOGRAPHY, dicom, write_dicom
+from drawing import OCT_CLASSES, bscan, fundus, save
+from fastapi.testclient import TestClient
+from servers import wait_for
+
+import retifuse
+from retifuse.serving.api import create_app
+from retifuse.serving.desk import Desk
+from retifuse.serving.guards import Limits
+
+
+def upload(*paths):
+    return [("files", (path.name, path.read_bytes())) for path in paths]
+
+
+@pytest.fixture
+def client(oct_run):
+    desks = []
+
+    def make(token=None, local=True, **limits):
+        desks.append(Desk(retifuse.load(oct_run)))
+        app = create_app(desks[-1], token=token, local=local, limits=Limits(**limits))
+        return TestClient(app, "http://localhost:8000"), desks[-1]
+
+    yield make
+    for desk in desks:
+        desk.close()
+
+
+def test_it_answers_as_predict_does(address, oct_run, dr_run, shell, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paths = [
+        save(tmp_path / "DME-12-1.png", bscan(1, "DME")),
+        save(tmp_path / "b.jpg", fundus(1, 4)),
+    ]
+    paths.append(write_dicom(tmp_path / "v", dicom(np.stack([bscan(1), bscan(2)]), TOMOGRAPHY)))
+    paths += [tmp_path / "cut.png", tmp_path / "empty.png"]
+    paths[-2].write_bytes(paths[0].read_bytes()[:500])
+    paths[-1].touch()
+    names = [path.name for path in paths]
+    shell("predict", *names, "--model", oct_run, "--model", dr_run, "-o", "rows.jsonl")
+    expected = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
+    rows = httpx.post(f"{address}/v1/predict", files=upload(*paths), trust_env=False).json()
+    assert rows == [pytest.approx(row, abs=1e-5) for row in expected]
+    assert [row["modality"] for row in rows] == ["oct", "fundus", "oct", "oct", "oct", None, None]
+    assert [row["status"] for row in rows[-2:]] == ["error", "error"]
+
+
+def test_it_describes_itself_and_keeps_no_upload(client, tmp_path, monkeypatch):
+    scan = save(tmp_path / "in" / "a.png", bscan())
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    api, _ = client()
+    assert api.get("/health").json()["status"] == "ok"
+    assert "/v1/predict" in api.get("/openapi.json").json()["paths"]
+    assert api.post("/v1/predict", files=upload(scan)).status_code == 200
+    assert api.post("/v1/pictures", files={"file": b"junk"}).status_code == 422
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "http://localhost:8000"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "clinic.example:8000"}, 403),
+        ({"Host": "localhost.clinic.example"}, 403),
+        ({"Origin": "http://clinic.example"}, 403),
+        ({"Origin": "http://localhost:9000"}, 403),
+        ({"Origin": "null"}, 403),
+    ],
+)
+def test_on_loopback_it_refuses_foreign_hosts_and_origins(client, headers, status):
+    assert client()[0].get("/v1/models", headers=headers).status_code == status
+
+
+def test_a_token_guards_all_but_the_empty_page_and_the_health(client):
+    api, _ = client(token="open sesame", local=False)
+    assert [api.get(path).status_code for path in ("/", "/health", "/v1/models")] == [200, 200, 401]
+    for token, status in (("open", 401), ("open sesame", 200)):
+        headers = {"Authorization": f"Bearer {token}", "Host": "clinic.example"}
+        assert api.post("/v1/predict", files={"files": b""}, headers=headers).status_code == status
+
+
+def test_off_loopback_it_does_not_start_unguarded(shell, monkeypatch):
+    monkeypatch.delenv("RETIFUSE_TOKEN", raising=False)
+    assert "needs a token" in shell("serve", "--host", "0.0.0.0").err
+    monkeypatch.setenv("RETIFUSE_TOKEN", 16 * "x")
+    assert "--dicom-caller" in shell("serve", "--host", "0.0.0.0", "--dicom-port", 11112).err
+
+
+def test_a_port_in_use_is_a_clear_error(address, oct_run, shell):
+    result = shell("serve", "--model", oct_run, "--port", address.rpartition(":")[2])
+    assert (result.status, "Cannot listen" in result.err) == (2, True)
+
+
+def test_too_much_gets_413_with_or_without_a_stated_length(client):
+    api, _ = client(request_bytes=1000)
+    request = api.build_request("POST", "/v1/predict", files={"files": 2000 * b"x"})
+    kind = {"Content-Type": request.headers["Content-Type"]}
+    assert api.post("/v1/predict", content=iter([request.read()]), headers=kind).status_code == 413
+    assert api.send(request).status_code == 413
+
+
+def test_waiting_requests_share_a_batch_and_too_many_get_503(client, tmp_path, monkeypatch):
+    api, desk = client(waiting_requests=4)
+    answer, gate, sizes = desk.predictor.answer, threading.Event(), []
+
+    def held(pictures):
+        sizes.append(len(pictures))
+        gate.wait()
+        answer(pictures)
+
+    monkeypatch.setattr(desk.predictor, "answer", held)
+    scans = [upload(save(tmp_path / f"{name}.png", bscan(1, name))) for name in OCT_CLASSES]
+    with api, ThreadPoolExecutor(4) as pool:
+        try:
+            replies = [pool.submit(api.post, "/v1/predict", files=scans[0])]
+            wait_for(lambda: sizes)
+            replies += [pool.submit(api.post, "/v1/predict", files=scan) for scan in scans[1:]]
+            wait_for(lambda: desk._jobs.qsize() == 3)
+            assert api.post("/v1/predict", files=scans[0]).status_code == 503
+            assert api.get("/health").status_code == 200
+        finally:
+            gate.set()
+        assert tuple(reply.result().json()[0]["label"] for reply in replies) == OCT_CLASSES
+    assert sizes == [1, 3]
+
+
+def test_a_fault_in_one_file_gives_it_an_error_row_and_logs_no_name(
+    client, tmp_path, monkeypatch, caplog
+):
+    api, desk = client()
+    admit = desk.predictor.admit
+
+    def failing(row, *rest):
+        if "Smith" in row.file:
+            raise ValueError(row.file)
+        return admit(row, *rest)
+
+    monkeypatch.setattr(desk.predictor, "admit", failing)
+    scans = [save(tmp_path / f"{name}.png", bscan()) for name in ("a", "Smith", "b")]
+    rows = api.post("/v1/predict", files=upload(*scans)).json()
+    assert [row["label"] for row in rows] == ["NORMAL", None, "NORMAL"]
+    assert "Smith" not in caplog.text

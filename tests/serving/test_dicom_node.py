@@ -1,0 +1,114 @@
+import json
+import subprocess
+
+import httpx
+import numpy as np
+import pydicom
+import pytest
+from device_files import TOMOGRAPHY, compressed, dicom, write_dicom
+from drawing import bscan, fundus, save
+from pydicom import uid
+from servers import free_port, program, running, serving, wait_for
+
+
+def in_a_study(dataset, **more):
+    dataset.update({key: uid.generate_uid() for key in ("StudyInstanceUID", "SeriesInstanceUID")})
+    dataset.update({"SpecificCharacterSet": "ISO_IR 100", "PatientName": "Müller^Jö"})
+    dataset.update({"PatientID": "P-77", "ImageLaterality": "L"} | more)
+    return dataset
+
+
+def volume():
+    return in_a_study(dicom(np.stack([bscan(1), bscan(2, "DME"), bscan(3, "DME")]), TOMOGRAPHY))
+
+
+def jpeg_photo():
+    dataset = dicom(fundus(1, 4), photometric="YBR_FULL_422")
+    return in_a_study(compressed(dataset, [fundus(1, 4)], uid.JPEGBaseline8Bit, format="JPEG"))
+
+
+def dumped(path):
+    done = subprocess.run([program("dsrdump"), "+Pc", "+U8", path], capture_output=True, check=True)
+    assert b"E: " not in done.stderr
+    return done.stdout.decode()
+
+
+def store(port, *paths, title="CAMERA"):
+    command = [program("storescu"), "-R", "-xy", "-aet", title, "127.0.0.1", str(port), *paths]
+    return subprocess.run(command, capture_output=True).returncode
+
+
+def test_predict_reports_on_dicom_files_in_their_study(oct_run, shell, tmp_path):
+    source = volume()
+    write_dicom(tmp_path / "in" / "volume", source)
+    write_dicom(tmp_path / "in" / "no-study", dicom(bscan(), TOMOGRAPHY))
+    save(tmp_path / "in" / "plain.png", bscan())
+    for _ in range(2):
+        result = shell(
+            "predict", tmp_path / "in", "--model", oct_run, "--dicom-reports", tmp_path / "sr"
+        )
+    assert "no-study gets no DICOM report" in result.err
+    (path,) = (tmp_path / "sr").iterdir()
+    report = pydicom.dcmread(path)
+    assert (report.StudyInstanceUID, report.PatientName) == (source.StudyInstanceUID, "Müller^Jö")
+    assert report.ContentTemplateSequence[0].TemplateIdentifier == "1500"
+    text = dumped(path)
+    for part in ("312912001,SCT", '"Left"', "(ok,99RETIFUSE", "Algorithm Version", "slices 2, 3"):
+        assert part in text
+
+
+def test_dcmtk_sends_and_a_kill_and_a_pacs_that_is_down_lose_nothing(oct_run, dr_run, tmp_path):
+    orthanc, node, pacs, web = program("Orthanc"), free_port(), free_port(), free_port()
+    folder, images = tmp_path / "node", [volume(), jpeg_photo()]
+    paths = [write_dicom(tmp_path / f"{at}.dcm", image) for at, image in enumerate(images)]
+    options = [
+        "--model",
+        oct_run,
+        "--model",
+        dr_run,
+        "--dicom-port",
+        node,
+        "--dicom-folder",
+        folder,
+    ]
+    options += ["--dicom-caller", "CAMERA", "--pacs", f"ORTHANC@127.0.0.1:{pacs}"]
+
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving(free_port(), *options, wait_on=node, stderr=log),
+    ):
+        assert subprocess.call([program("echoscu"), "-aet", "CAMERA", "127.0.0.1", str(node)]) == 0
+        assert store(node, paths[0], title="STRANGER") != 0
+        assert store(node, paths[0]) == 0
+        wait_for(lambda: "has not taken" in (tmp_path / "log").read_text())
+        assert store(node, paths[1]) == 0  # and it is killed at once
+    assert not any(name in (tmp_path / "log").read_text() for name in ("P-77", "ller"))
+
+    settings = {"StorageDirectory": str(tmp_path / "pacs"), "DicomPort": pacs, "HttpPort": web}
+    (tmp_path / "orthanc.json").write_text(json.dumps(settings))
+    with running([orthanc, tmp_path / "orthanc.json"], web), serving(free_port(), *options):
+        wait_for(
+            lambda: len(list(folder.glob("reports/*"))) == 2 and not any(folder.glob("*box/*.dcm"))
+        )
+        studies = httpx.get(f"http://127.0.0.1:{web}/studies?expand", trust_env=False).json()
+    assert {study["MainDicomTags"]["StudyInstanceUID"] for study in studies} == {
+        image.StudyInstanceUID for image in images
+    }
+    assert any("Referable DR" in dumped(path) for path in folder.glob("reports/*"))
+
+
+@pytest.mark.parametrize("damage", ["pixels", "study"])
+def test_a_damaged_image_is_set_aside_and_holds_up_no_other(oct_run, tmp_path, damage):
+    from retifuse import load
+    from retifuse.serving.desk import Desk
+    from retifuse.serving.dicom_node import DicomNode
+
+    broken, desk, port = volume(), Desk(load(oct_run)), free_port()
+    delattr(broken, "PixelData" if damage == "pixels" else "StudyInstanceUID")
+    paths = [write_dicom(tmp_path / name, one) for name, one in (("a", broken), ("b", volume()))]
+    with DicomNode(desk, tmp_path, callers=(), pacs=None).listening("127.0.0.1", port):
+        assert store(port, *paths) == 0
+        wait_for(lambda: not any(tmp_path.glob("inbox/*")))
+    desk.close()
+    assert len(list(tmp_path.glob("failed/*"))) == 1
+    assert len(list(tmp_path.glob("reports/*"))) == 1 + (damage == "pixels")

@@ -1,0 +1,111 @@
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from drawing import bscan, fundus, oct_folders
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+import retifuse
+from retifuse import RetifuseError
+from retifuse.images.preprocess import preprocess
+from retifuse.training.feeding import Examples, epoch_order, training_batch
+from retifuse.training.objective import label_loss
+from retifuse.training.recipe import BUILT_IN, TrainingSettings, load_recipe
+from retifuse.training.start import Start
+
+FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
+
+
+def examples_of(inputs, classes, targets):
+    rows = np.arange(len(targets))
+    return Examples(inputs=inputs, classes=classes, targets=np.array(targets), train=rows, val=rows)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_built_in_recipe_is_valid(name):
+    assert load_recipe(name).name == name
+
+
+@pytest.mark.parametrize(("balance", "rare"), [(0, 10), (0.5, 25), (1, 50)])
+def test_balance_shows_rare_classes_more_and_discards_no_image(balance, rare):
+    examples = examples_of(None, ("A", "B"), 90 * [0] + 10 * [1])
+    epochs = [epoch_order(examples, balance, np.random.default_rng(seed)) for seed in range(20)]
+    assert np.mean([np.sum(rows >= 90) for rows in epochs]) == pytest.approx(rare, abs=1.5)
+    assert len(np.unique(epochs)) == 100
+
+
+@given(st.integers(0, 9999), st.sampled_from(["oct", "fundus"]), st.floats(0, 1))
+def test_augmentation_is_seeded_and_changes_no_label_but_normal_to_dme(seed, name, progress):
+    recipe = load_recipe(name, {"preprocessing.size": 64})
+    picture = preprocess(bscan(seed) if name == "oct" else fundus(seed), recipe.preprocessing)
+    examples = examples_of(np.stack([picture] * 3), ("CNV", "DME", "NORMAL"), [0, 1, 2])
+    (inputs, targets), (again, _) = (
+        training_batch(examples, examples.train, recipe.training, progress, random)
+        for random in map(np.random.default_rng, [seed, seed])
+    )
+    assert np.array_equal(inputs, again)
+    assert np.array_equal(examples.inputs[0], picture)
+    assert inputs.dtype == np.uint8
+    assert targets.tolist() in ([0, 1, 2], [0, 1, 1])
+
+
+def test_the_ordinal_loss_minds_a_far_miss_more_than_a_near_one():
+    near, far = (
+        label_loss(5 * torch.eye(5)[[grade]], torch.tensor([0]), TrainingSettings(ordinal=1), True)
+        for grade in (1, 4)
+    )
+    assert far > near + 2
+
+
+def test_a_student_is_exported_and_learns_from_its_teacher_alone(oct_data, tiny_recipe, tmp_path):
+    vit = {
+        "patch": 8,
+        "width": 8,
+        "depth": 1,
+        "heads": 1,
+        "head_width": 8,
+        "block_mlp": 8,
+        "mlp": [16],
+    }
+    student = {"stream": {"backbone": "small-vit", "vit": vit}, "epochs": 25}
+    overrides = {"student": student | {"teacher_share": 1.0, "learning_rate": 0.01}}
+    overrides |= {"training.small_first": 0.3, "training.epochs": 25}
+    run = retifuse.train(oct_data, tmp_path, recipe=tiny_recipe, overrides=overrides)
+    with (tmp_path / "history.csv").open() as file:
+        assert {row["stage"] for row in csv.DictReader(file)} == {"network", "student (small-vit)"}
+    assert retifuse.info(run).parameters < 5000
+    assert retifuse.evaluate(oct_data, run).metrics["accuracy"] > 0.8
+    assert Start(run).recipe({}).streams[0].vit.width == 8
+
+
+def test_going_on_keeps_the_streams_and_the_known_classes(shell, tmp_path):
+    data = oct_folders(tmp_path / "data", patients=5, first=3000, scans=1)
+    (data / "DRUSEN").rename(data / "AMD")
+    shutil.rmtree(data / "CNV")
+    still = ["--epochs", 1, "--set", "training.learning_rate=1e-9"]
+    assert shell("train", data, "-o", tmp_path / "run", "--from", FORMAT_1, *still).status == 0
+    old, new = (
+        load_file(run / "model/weights.safetensors") for run in (FORMAT_1, tmp_path / "run")
+    )
+    assert retifuse.info(tmp_path / "run").classes == ("AMD", "DME", "NORMAL")
+    assert torch.allclose(new.pop("head.1.weight")[1:], old["head.1.weight"][[1, 3]], atol=1e-6)
+    assert all(torch.allclose(new[key], old[key], atol=1e-6) for key in new if "streams" in key)
+    assert "could not be checked" in retifuse.evaluate(data, tmp_path / "run").metrics["notes"][0]
+    with pytest.raises(RetifuseError, match="do not fit"):
+        retifuse.train(data, tmp_path / "other", start_from=FORMAT_1, recipe="oct")
+
+
+@pytest.mark.parametrize("name", ["oct", "fundus"])
+def test_a_starters_one_copy_of_weights_serves_pytorch_too(name):
+    start, model = Start(name), retifuse.load(name)
+    recipe = start.recipe({})
+    picture = preprocess(bscan() if name == "oct" else fundus(), recipe.preprocessing)
+    logits = start.network(recipe, model.classes).eval()(torch.from_numpy(picture[None]))
+    assert model.runtime.run([picture])["logits"] == pytest.approx(
+        logits.detach().numpy(), abs=0.01
+    )
