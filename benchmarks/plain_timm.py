@@ -32,8 +32,8 @@ AUGMENT = [
 
 
 class Pictures(Dataset):
-    def __init__(self, paths, steps=()):
-        self.paths, self.transform = paths, v2.Compose([*steps, *TO_TENSOR])
+    def __init__(self, paths, steps=(), size=(224, 224)):
+        self.paths, self.size, self.transform = paths, size, v2.Compose([*steps, *TO_TENSOR])
 
     def __len__(self):
         return len(self.paths)
@@ -44,7 +44,7 @@ class Pictures(Dataset):
             image = image.point(lambda value: value if value < 250 else 0)
         else:
             image = image.crop(image.convert("L").point(lambda value: value > 10).getbbox())
-        return self.transform(image.convert("RGB").resize((224, 224), Image.BILINEAR)), index
+        return self.transform(image.convert("RGB").resize(self.size, Image.BILINEAR)), index
 
 
 def read(table, split):
@@ -72,8 +72,9 @@ def fit(table, backbone, epochs):
 
 
 @torch.no_grad()
-def probabilities(network, paths):
-    return torch.cat([network(x).softmax(1) for x, _ in DataLoader(Pictures(paths), 16)]).numpy()
+def probabilities(network, paths, size=(224, 224), workers=0):
+    loader = DataLoader(Pictures(paths, size=size), 16, num_workers=workers)
+    return torch.cat([network(images).softmax(1) for images, _ in loader]).numpy()
 
 
 def main():

@@ -10,7 +10,7 @@ import cv2
 
 T = TypeVar("T")
 R = TypeVar("R")
-MAX_WORKERS = 8
+MAX_WORKERS = 16
 _limit: int | None = None
 
 

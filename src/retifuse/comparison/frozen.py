@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 
 from retifuse.arrays import Indices
 from retifuse.networks.layers import MapAttention
@@ -54,4 +55,5 @@ class CachedStreams(nn.Module):
             stream.pool(attention(torch.unflatten(part, 1, stream.map_shape))) if attends else part
             for part, (stream, attends), attention in parts
         ]
-        return torch.cat(features, dim=1)
+        # A frozen stream cannot adapt its scale, and the loudest would drown the others.
+        return torch.cat([functional.layer_norm(one, one.shape[1:]) for one in features], dim=1)

@@ -16,7 +16,7 @@ from retifuse.comparison.frozen import CachedStreams, Maps, SideBySide
 from retifuse.comparison.variants import Variant
 from retifuse.files import replacing
 from retifuse.networks.network import fusion_and_head
-from retifuse.networks.specs import SMALL_VIT, StreamSpec
+from retifuse.networks.specs import SMALL_VIT, FusionSpec, HeadSpec, StreamSpec
 from retifuse.networks.streams import Stream
 from retifuse.training import checkpoints
 from retifuse.training.feeding import Examples
@@ -56,13 +56,10 @@ class Trials:
 
     def probabilities(self, number: int, variant: Variant, seed: int) -> Floats:
         """For the scored images."""
-        path, work = self._paths(f"variant-{number}", seed)
+        work = self.folder / f"variant-{number}-seed-{seed}"
+        path = work.with_suffix(".npy")
         if not path.exists():
             recipe = self._seeded(variant.recipe(self.recipe, self.pool), seed)
-            is_alone = len(variant.streams) == 1 and not variant.toggled
-            if is_alone and not self.tune and _is_untrained(self.pool[variant.streams[0]]):
-                self._from_scratch(variant.streams[0], seed)
-                return cast(Floats, np.load(self._paths(f"stream-{variant.streams[0]}", seed)[0]))
             train = self._in_full if self.tune else self._on_frozen
             self._keep_answers(path, *train(variant, recipe, work))
             shutil.rmtree(work)
@@ -98,16 +95,19 @@ class Trials:
 
     def _from_scratch(self, at: int, seed: int) -> Path:
         """A stream without pretrained weights is trained alone, once, and frozen after that."""
-        answers, work = self._paths(f"stream-{at}", seed)
-        weights = answers.with_suffix(".safetensors")
-        if not answers.exists():
+        work = self.folder / f"stream-{at}-seed-{seed}"
+        weights = work.with_suffix(".safetensors")
+        if not weights.exists():
             spec = self.pool[at].model_copy(update={"attention": False})
-            alone = self._seeded(self.recipe.model_copy(update={"streams": (spec,)}), seed)
+            alone = self._seeded(self.recipe, seed).model_copy(
+                update={"streams": (spec,), "fusion": FusionSpec(), "head": HeadSpec()}
+            )
             network = build_network(alone, len(self.examples.classes))
             stage = Stage(number=0, name=spec.backbone, module=network, examples=self.examples)
-            Trainer(stage, alone.training, self.hardware, work).run()
+            # Under the paper's head, or at its rate, Conv-ViT's ViT alone learns nothing.
+            gentle = {"learning_rate": alone.training.learning_rate / 5, "warmup": 0.1}
+            Trainer(stage, alone.training.model_copy(update=gentle), self.hardware, work).run()
             checkpoints.save_weights(weights, network.streams[0])
-            self._keep_answers(answers, network, self.examples.inputs)
             shutil.rmtree(work)
         return weights
 
@@ -130,9 +130,6 @@ class Trials:
         logits = torch.cat([output for _, output in outputs])
         with replacing(path) as scratch, scratch.open("wb") as file:
             np.save(file, logits.double().softmax(1).numpy())
-
-    def _paths(self, name: str, seed: int) -> tuple[Path, Path]:
-        return self.folder / f"{name}-seed-{seed}.npy", self.folder / f"{name}-seed-{seed}"
 
     def _seeded(self, recipe: Recipe, seed: int) -> Recipe:
         """With --tune, a recipe that would freeze its streams tunes them jointly."""

@@ -42,30 +42,35 @@ def clean_bscan(pixels: Pixels, width: int, height: int) -> Pixels:
 
 def _white_margins(scan: Pixels) -> Pixels:
     """White fill left by aligning the scan. It runs along an edge, which a bright layer meets."""
-    margins = np.zeros_like(scan)
-    for turns in range(4):
-        turned = np.rot90(scan, turns)
-        if not (turned[0] >= WHITE).any():
-            continue
-        depths = np.argmin(turned >= WHITE, axis=0).astype(np.float32)
-        span = len(depths) // 12 | 1
-        padded = np.pad(depths, span, mode="edge")[np.newaxis]
-        broad = cv2.morphologyEx(padded, cv2.MORPH_OPEN, np.ones((1, span), np.uint8))
-        rows = np.arange(broad.max())[:, np.newaxis]
-        np.rot90(margins, turns)[: len(rows)] |= rows < broad[:, span:-span]
+    margins, white = np.zeros_like(scan), scan >= WHITE
+    sideways = cv2.transpose(white.view(np.uint8)).view(bool)
+    for lines, canvas in ((white, margins), (sideways, margins.T)):
+        for step in (1, -1):  # from either end of the rows, then of the columns
+            if not lines[:, ::step][:, 0].any():
+                continue
+            inward = lines if step == 1 else cv2.flip(lines.view(np.uint8), 1).view(bool)
+            depths = np.argmin(inward, axis=1).astype(np.float32)
+            span = len(depths) // 12 | 1
+            padded = cv2.copyMakeBorder(depths[np.newaxis], 0, 0, span, span, cv2.BORDER_REPLICATE)
+            broad = cv2.morphologyEx(padded, cv2.MORPH_OPEN, np.ones((1, span), np.uint8))
+            places = np.arange(broad.max(), dtype=np.float32)
+            canvas[:, ::step][:, : len(places)] |= places < broad.T[span:-span]
     return cast(Pixels, cv2.dilate(margins, _HALO))
 
 
 def _erase_corner_marks(scan: Pixels, original: Pixels) -> None:
     """Erase drawn shapes that lie wholly in a corner. The retina always reaches out of one."""
     height, width = (round(side * CORNER_SHARE) for side in scan.shape)
-    background = np.median(scan[::4, ::4])
+    background = None
     for rows, columns in ((1, 1), (1, -1), (-1, 1), (-1, -1)):
         corner = scan[::rows, ::columns][:height, :width]
-        colours = np.atleast_3d(original[::rows, ::columns][:height, :width])
-        strongest = np.maximum.reduce(cv2.split(colours)) * (corner > 0)
+        colours = original[::rows, ::columns][:height, :width]
+        strongest = (colours if colours.ndim == 2 else np.maximum.reduce(cv2.split(colours))) * (
+            corner > 0
+        )
         if strongest.max() < INK:
             continue
+        background = np.median(scan[::4, ::4]) if background is None else background
         bright = cv2.dilate((strongest > background + 40).astype(np.uint8), _HALO)
         shapes = np.asarray(cv2.connectedComponents(bright)[1], np.intp)
         is_mark = np.zeros(shapes.max() + 1, bool)

@@ -38,7 +38,7 @@ class Impression:
 class Gate:
     def __init__(self, folder: Path, modality: Modality, checks: tuple[Check, ...]) -> None:
         self._modality, self._judges_quality = modality, "quality" in checks
-        self._runtime = Runtime(folder / GATE_FILE, threads=1)  # it runs on the decoding threads
+        self._runtime = Runtime(folder / GATE_FILE)
         self._kind = Cloud.load(folder / KIND_FILE)
         self._own = Cloud.load(folder / OWN_FILE) if "own" in checks else None
 

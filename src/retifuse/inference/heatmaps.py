@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 LARGEST_SIDE = 2048
 _PANEL_SIDE = 512
-_OPACITY = 0.55
+_OPACITY = 0.45
 
 
 @dataclass(frozen=True)

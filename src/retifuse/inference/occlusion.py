@@ -1,4 +1,4 @@
-"""Where a model finds its evidence: each part of the picture is smoothed over in turn.
+"""Where a model finds its evidence: each part is in turn smoothed over, and shown alone.
 
 This needs no gradient and no feature map, so it serves every network and every stream alike.
 """
@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from retifuse.datasets.classes import is_ordered
+from retifuse.datasets.classes import healthy_class, is_ordered
 from retifuse.images.preprocess import Preprocessing
 from retifuse.images.scan import Pixels
 from retifuse.inference.manifest import Manifest
@@ -20,7 +20,7 @@ from retifuse.inference.runtime import LOGITS, STREAM_LOGITS, Runtime
 Map = NDArray[np.float32]
 
 _CELLS = 36
-_REFINED_CELLS = 10  # the hottest, each in quarters
+_REFINED_CELLS = 6  # the hottest, each in quarters
 _CLEAR_EFFECT = 0.3  # in log odds; a map with no greater effect stays faint
 
 
@@ -46,11 +46,13 @@ def find_evidence(runtime: Runtime, manifest: Manifest, pixels: Pixels, label: s
         whole = outputs[LOGITS][:, np.newaxis]
         return support(np.concatenate([whole, outputs.get(STREAM_LOGITS, whole[:, :0])], axis=1))
 
-    intact = effects([pixels])[0]
+    intact, blank = effects([pixels, filler])
 
     def drops(shape: tuple[int, int], cells: NDArray[np.intp]) -> Map:
-        hidden = [_hide(pixels, filler, shape, cell) for cell in cells]
-        return cast(Map, np.maximum(intact - effects(hidden), 0))
+        """Hiding alone overlooks a large lesion, since the rest of it still tells."""
+        hidden = effects([_cover(pixels, filler, shape, cell) for cell in cells])
+        alone = effects([_cover(filler, pixels, shape, cell) for cell in cells])
+        return cast(Map, np.maximum(intact - hidden + alone - blank, 0) / 2)
 
     cells = np.argwhere(np.ones(grid))
     coarse = drops(grid, cells).reshape(*grid, -1)
@@ -62,17 +64,22 @@ def find_evidence(runtime: Runtime, manifest: Manifest, pixels: Pixels, label: s
     parts += 0.1 * parts.max(axis=1, keepdims=True) + 1e-6
     fine[quarters[..., 0], quarters[..., 1]] *= parts / parts.mean(axis=1, keepdims=True)
 
-    maps = [_smooth(fine[..., at], width, height) for at in range(len(intact))]
+    changed = _changed(pixels, filler)
+    maps = [_smooth(fine[..., at], changed) for at in range(len(intact))]
     gains = np.maximum(intact[2:] - intact[1:2], 1e-9)
     return Evidence(maps[0], maps[2:], (gains / gains.sum()).tolist())
 
 
 def _support_for(label: str, classes: tuple[str, ...]) -> Callable[[Map], Map]:
-    """The log odds of the label; for a DR grade, of that grade or a worse one."""
-    places, own = np.arange(len(classes)), classes.index(label)
+    """The log odds of a finding against normal, else of the label against all other classes.
+
+    For a DR grade, worse grades count for it too.
+    """
+    places, own, healthy = np.arange(len(classes)), classes.index(label), healthy_class(classes)
     favours = places >= own if is_ordered(classes) and own else places == own
+    opposes = ~favours if healthy in (None, label) else np.array(classes) == healthy
     total = np.logaddexp.reduce
-    return lambda logits: total(logits[..., favours], -1) - total(logits[..., ~favours], -1)
+    return lambda logits: total(logits[..., favours], -1) - total(logits[..., opposes], -1)
 
 
 def _featureless(pixels: Pixels, settings: Preprocessing) -> Pixels:
@@ -84,16 +91,24 @@ def _featureless(pixels: Pixels, settings: Preprocessing) -> Pixels:
     return cast(Pixels, blurred).reshape(pixels.shape)
 
 
-def _hide(pixels: Pixels, filler: Pixels, grid: tuple[int, int], cell: NDArray[np.intp]) -> Pixels:
+def _cover(pixels: Pixels, patch: Pixels, grid: tuple[int, int], cell: NDArray[np.intp]) -> Pixels:
     """With soft edges that reach into the neighbouring cells."""
     down, across = (
         np.clip(2.2 - 2.8 * np.abs((np.arange(side) + 0.5) / side * count - at - 0.5), 0, 1)
         for side, count, at in zip(pixels.shape, grid, cell, strict=False)
     )
     cover = np.outer(down, across).astype(np.float32)
-    return cast(Pixels, cv2.blendLinear(filler, pixels, cover, 1 - cover)).reshape(pixels.shape)
+    return cast(Pixels, cv2.blendLinear(patch, pixels, cover, 1 - cover)).reshape(pixels.shape)
 
 
-def _smooth(cells: Map, width: int, height: int) -> Map:
-    values = cv2.resize(np.ascontiguousarray(cells), (width, height), interpolation=cv2.INTER_CUBIC)
+def _changed(pixels: Pixels, filler: Pixels) -> Map:
+    """From 0 to 1. Where the filler changes nothing, as in the vitreous, no evidence can lie."""
+    change = np.atleast_3d(cv2.absdiff(pixels, filler)).mean(axis=2, dtype=np.float32)
+    change = cv2.GaussianBlur(change, (0, 0), pixels.shape[1] / 80)
+    return cast(Map, np.minimum(change / (np.quantile(change, 0.8) + 1e-6), 1))
+
+
+def _smooth(cells: Map, changed: Map) -> Map:
+    size = changed.shape[::-1]
+    values = changed * cv2.resize(np.ascontiguousarray(cells), size, interpolation=cv2.INTER_CUBIC)
     return cast(Map, np.maximum(values, 0) / max(values.max(), _CLEAR_EFFECT))

@@ -12,6 +12,7 @@ from retifuse.inference.manifest import STARTERS, find_model_folder, info
 from retifuse.inference.model import Model
 from retifuse.inference.predictions import columns_for
 from retifuse.inference.predictor import Predictor
+from retifuse.parallel import usable_cores
 
 
 def modality_of(scan: Scan) -> Modality:
@@ -22,8 +23,6 @@ def modality_of(scan: Scan) -> Modality:
 class Router(Predictor):
     """A network is loaded when its first image comes."""
 
-    batch_size = 8
-
     def __init__(self, models: Mapping[Modality, StrPath]) -> None:
         self._paths = {modality: find_model_folder(path) for modality, path in models.items()}
         self.folders, self._lock = list(self._paths.values()), Lock()
@@ -32,6 +31,7 @@ class Router(Predictor):
         tables = [columns_for(manifest.classes) for manifest in self.manifests.values()]
         self.classes = tuple(dict.fromkeys(c for m in self.manifests.values() for c in m.classes))
         self.columns = [*dict.fromkeys(name for table in tables for name in table), "modality"]
+        self.batch_size = 4 * usable_cores()
         self.decode_side = max(m.preprocessing.decode_side for m in self.manifests.values())
 
     def model_for(self, scan: Scan) -> Model:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from retifuse.errors import RetifuseError
 from retifuse.images.scan import Pixels
 from retifuse.inference.manifest import INT8_FILE, ONNX_FILE, Manifest
-from retifuse.parallel import usable_cores
+from retifuse.parallel import map_in_order, usable_cores
 
 INPUT_NAME = "images"
 LOGITS = "logits"
@@ -19,6 +19,7 @@ STREAM_LOGITS = "stream_logits"  # of fused networks: no stream, then each strea
 
 Outputs = dict[str, NDArray[np.float32]]
 _GPU_PROVIDERS = ("CUDAExecutionProvider", "MIGraphXExecutionProvider")
+_LIGHT_BYTES = 40 * 2**20
 _PIXELS_PER_BATCH = 8 * 224 * 224
 
 
@@ -33,9 +34,17 @@ def network_file(manifest: Manifest) -> str:
 
 
 class Runtime:
-    def __init__(self, path: Path, *, threads: int | None = None) -> None:
+    """A light network runs one picture on each core, which then holds it in its cache.
+
+    One with many weights, or on a GPU, runs in batches, which read those weights only once.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._is_light = (
+            len(_providers()) == 1 and path.exists() and path.stat().st_size < _LIGHT_BYTES
+        )
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or usable_cores()
+        options.intra_op_num_threads = 1 if self._is_light else usable_cores()
         # Between batches the cores are needed for decoding, so idle threads must not spin.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = 4
@@ -47,7 +56,9 @@ class Runtime:
             ) from error
         self.input_shape = tuple(self._session.get_inputs()[0].shape[1:])
         self.output_shapes = {out.name: tuple(out.shape[1:]) for out in self._session.get_outputs()}
-        self.batch_size = max(1, _PIXELS_PER_BATCH // (self.input_shape[0] * self.input_shape[1]))
+        heavy_batch = max(1, _PIXELS_PER_BATCH // (self.input_shape[0] * self.input_shape[1]))
+        self._step = 1 if self._is_light else heavy_batch
+        self.batch_size = 4 * usable_cores() if self._is_light else heavy_batch
 
     def run(self, pictures: Sequence[Pixels] | Pixels) -> Outputs:
         """Each output, with a row for each picture."""
@@ -55,9 +66,13 @@ class Runtime:
             name: np.empty((len(pictures), *shape), np.float32)
             for name, shape in self.output_shapes.items()
         }
-        for start in range(0, len(pictures), self.batch_size):
-            batch = slice(start, start + self.batch_size)
+
+        def fill(start: int) -> None:
+            batch = slice(start, start + self._step)
             results = self._session.run(None, {INPUT_NAME: np.asarray(pictures[batch])})
             for output, result in zip(outputs.values(), results, strict=True):
                 output[batch] = result
+
+        starts = range(0, len(pictures), self._step)
+        list((map_in_order if self._is_light and len(starts) > 1 else map)(fill, starts))
         return outputs

@@ -1,14 +1,11 @@
-"""Images per second of both papers' networks, here and on the papers' own stack, in one run.
+"""Images per second of a run's network alone, on random pixels. speed.py calls this.
 
-python benchmarks/against_keras.py CONV_VIT_RUN FUNDUS_RUN KERAS_PYTHON KERAS_SCRIPT
+python benchmarks/paper_networks.py RUN BATCH
 
-KERAS_SCRIPT prints a JSON line with `network`, `predict` and `train` for each network, and runs
-under KERAS_PYTHON, an environment with TensorFlow. Both sides time the network alone, on random
-pixels, as the median of three steps after two that warm up.
+Like the Keras script, it gives the median of three steps after two that warm up.
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,8 +16,9 @@ import numpy as np
 import torch
 
 import retifuse
+from retifuse.training.feeding import Examples
 from retifuse.training.hardware import Hardware, pick_precision, reusing_freed_memory
-from retifuse.training.loop import Examples, Stage, Trainer
+from retifuse.training.loop import Stage, Trainer
 from retifuse.training.recipe import load_recipe
 from retifuse.training.stages import build_network
 
@@ -42,7 +40,8 @@ def measure(run: Path, batch: int) -> dict[str, float]:
 
     network, cpu = build_network(recipe, len(model.classes)), torch.device("cpu")
     hardware = Hardware(cpu, pick_precision(cpu, network, torch.from_numpy(images[:16])))
-    examples = Examples(inputs=images, targets=rows % len(model.classes), train=rows, val=rows)
+    targets = rows % len(model.classes)
+    examples = Examples(inputs=images, classes=model.classes, targets=targets, train=rows, val=rows)
     stage = Stage(number=0, name="network", module=network, examples=examples)
     with tempfile.TemporaryDirectory() as folder, reusing_freed_memory():
         trainer = Trainer(stage, recipe.training, hardware, Path(folder))
@@ -50,11 +49,4 @@ def measure(run: Path, batch: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    conv_vit, fundus, *keras_command = sys.argv[1:]
-    lines = subprocess.check_output(keras_command, text=True).splitlines()
-    theirs = {line["network"]: line for line in map(json.loads, lines)}
-    for name, run, batch in (("conv_vit", conv_vit, 64), ("fundus_concat", fundus, 16)):
-        for task, ours in measure(Path(run), batch).items():
-            keras = theirs[name][task]
-            result = {"retifuse": ours, "keras": keras, "ratio": round(ours / keras, 2)}
-            print(json.dumps({"network": name, "task": task} | result), flush=True)
+    print(json.dumps(measure(Path(sys.argv[1]), int(sys.argv[2]))))
