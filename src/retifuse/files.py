@@ -15,6 +15,7 @@ StrPath = str | os.PathLike[str]
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 PARTIAL_SUFFIX = ".partial"
+LOCK_FILE = ".lock"
 
 
 @contextmanager

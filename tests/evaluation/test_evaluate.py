@@ -241,3 +241,13 @@ def test_five_grades_are_scored_on_three_class_labels(dr_run, tmp_path):
     stages = [row.stage for row in retifuse.load(dr_run).predict(tmp_path)]
     assert result.metrics["classes"] == result.truth == ["NO_DR", "NPDR", "PDR"]
     assert [row.label for row in result.predictions] == stages
+
+
+def test_a_models_own_answers_are_not_taken_for_the_truth(oct_run, clinic, tmp_path):
+    retifuse.evaluate(clinic, oct_run, tmp_path)
+    with pytest.raises(RetifuseError, match="no truth"):
+        retifuse.evaluate(tmp_path / "predictions.csv", oct_run)
+    again = retifuse.evaluate(
+        tmp_path / "predictions.csv", oct_run, columns=retifuse.Columns(label="truth")
+    )
+    assert again.metrics["accuracy"] == 7 / 8

@@ -49,6 +49,7 @@ def test_each_labelled_picture_gets_its_own_overlay_in_its_own_shape(oct_run, sh
         *("volume.001", "", "volume.003", ""),
     ]
     assert [Image.open(path).size for path in paths[:2]] == [(192, 160), (300, 200)]
+    assert len(retifuse.load(oct_run).predict(tmp_path)) == len(paths)  # overlays are no input
 
 
 def test_a_fused_model_shows_each_stream_and_a_blind_one_has_no_share(

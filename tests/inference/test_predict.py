@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
-from device_files import TOMOGRAPHY, dicom, write_dicom, write_e2e
+from device_files import PHOTO, TOMOGRAPHY, dicom, write_dicom, write_e2e
 from drawing import OCT_CLASSES, bscan, fundus, save
 from PIL import Image
 from pydicom import uid
@@ -73,7 +75,8 @@ def test_files_arrays_and_pil_images_agree_alone_and_in_a_batch(oct_model, tmp_p
         ("NORMAL NORMAL NORMAL", "ok", "NORMAL", "NORMAL on slices 1-3 of 3"),
         ("NORMAL DME DME DME NORMAL DME", "ok", "DME", "DME on slices 2-4, 6 of 6"),
         ("NORMAL NORMAL CNV NORMAL", "uncertain", "CNV", "CNV on slice 3 of 4; a finding on a"),
-        ("CNV DME DME NORMAL", "ok", "DME", "DME on slices 2, 3; CNV on slice 1 of 4"),
+        ("CNV DME DME NORMAL", "uncertain", "DME", "DME on slices 2, 3; CNV on slice 1 of 4"),
+        ("DRUSEN DRUSEN DRUSEN CNV CNV", "ok", "CNV", "DRUSEN on slices 1-3; CNV on slices 4, 5"),
         ("NORMAL blank NORMAL", "uncertain", "NORMAL", "slice 2 could not be judged"),
         ("blank blank", "rejected", None, "no retina"),
     ],
@@ -98,6 +101,40 @@ def test_each_eye_in_one_file_has_its_own_summary(oct_model, tmp_path):
         *((frame, "right", "DME") for frame in (1, 2, "all")),
         *((frame, "left", "NORMAL") for frame in (3, 4, "all")),
     ]
+
+
+def test_a_line_scan_beside_a_volume_counts_for_its_patient(oct_model, tmp_path):
+    pytest.importorskip("eyepy", reason="needs the devices extra")
+    series = [(b"R", [bscan(1), bscan(2)]), (b"L", [bscan(3, "CNV")])]
+    rows = [
+        replace(row, patient="7")
+        for row in oct_model.predict(write_e2e(tmp_path / "a.e2e", series))
+    ]
+    assert [row.label for row in retifuse.sum_up(rows, "patient")] == ["CNV"]
+
+
+@pytest.mark.parametrize(
+    ("second", "status"), [("black", "uncertain"), ("cut", "uncertain"), ("CT", "ok")]
+)
+def test_an_eye_that_failed_clears_no_patient_but_another_object_does_no_harm(
+    tmp_path, second, status
+):
+    photo = Path(__file__).parents[2] / "examples" / "fundus.jpg"
+    shutil.copy(photo, tmp_path / "7_left.jpeg")
+    if second == "black":
+        save(tmp_path / "7_right.jpeg", 0 * fundus())
+    else:
+        kind = uid.CTImageStorage if second == "CT" else PHOTO
+        path = write_dicom(
+            tmp_path / "a", dicom(fundus(), kind, PatientID="7", ImageLaterality="R")
+        )
+        path.write_bytes(path.read_bytes()[: -9000 if second == "cut" else None])
+    (row,) = retifuse.sum_up(retifuse.load().predict(tmp_path), "patient")
+    assert (row.label, row.status, row.referable) == (
+        "NO_DR",
+        status,
+        False if status == "ok" else None,
+    )
 
 
 def test_five_grade_models_add_referable(dr_run, shell, tmp_path):

@@ -105,3 +105,24 @@ def test_the_scanning_laser_sample_is_turned_away_yet_its_jpeg_lossless_decodes(
     del dataset.AcquisitionDeviceTypeCodeSequence
     dataset.save_as(tmp_path / "unmarked")
     assert pixels_of(tmp_path / "unmarked").shape == (1536, 1536)
+
+
+def test_the_oct_starter_grades_another_clinics_scans(shared):
+    others = dict.fromkeys(("CNV", "DRUSEN", "NORMAL"), "NO_DME")
+    metrics = retifuse.evaluate(shared / "mexico-oct", "oct", split="val", class_map=others).metrics
+    assert metrics["coverage"] >= 0.95
+    assert metrics["macro_auc"] > 0.95
+
+
+def test_each_image_of_a_mixed_export_goes_to_its_own_starter(shared):
+    paths = [
+        shared / "fundus-originals" / "IDRiD_001.jpg",
+        next((shared / "kermany/CNV").iterdir()),
+    ]
+    photo, scan = retifuse.load().predict(paths)
+    assert (photo.modality, photo.referable, scan.modality, scan.label) == (
+        "fundus",
+        True,
+        "oct",
+        "CNV",
+    )

@@ -5,10 +5,14 @@ import httpx
 import numpy as np
 import pydicom
 import pytest
-from device_files import TOMOGRAPHY, compressed, dicom, write_dicom
+from device_files import TOMOGRAPHY, compressed, dicom, item, write_dicom
 from drawing import bscan, fundus, save
 from pydicom import uid
 from servers import free_port, program, running, serving, wait_for
+
+from retifuse import load
+from retifuse.serving.desk import Desk
+from retifuse.serving.dicom_node import DicomNode
 
 
 def in_a_study(dataset, **more):
@@ -99,10 +103,6 @@ def test_dcmtk_sends_and_a_kill_and_a_pacs_that_is_down_lose_nothing(oct_run, dr
 
 @pytest.mark.parametrize("damage", ["pixels", "study"])
 def test_a_damaged_image_is_set_aside_and_holds_up_no_other(oct_run, tmp_path, damage):
-    from retifuse import load
-    from retifuse.serving.desk import Desk
-    from retifuse.serving.dicom_node import DicomNode
-
     broken, desk, port = volume(), Desk(load(oct_run)), free_port()
     delattr(broken, "PixelData" if damage == "pixels" else "StudyInstanceUID")
     paths = [write_dicom(tmp_path / name, one) for name, one in (("a", broken), ("b", volume()))]
@@ -112,3 +112,17 @@ def test_a_damaged_image_is_set_aside_and_holds_up_no_other(oct_run, tmp_path, d
     desk.close()
     assert len(list(tmp_path.glob("failed/*"))) == 1
     assert len(list(tmp_path.glob("reports/*"))) == 1 + (damage == "pixels")
+
+
+def test_a_header_cut_inside_a_sequence_blocks_nothing(oct_run, tmp_path):
+    broken = volume()
+    broken.AnatomicRegionSequence = [item(CodeMeaning="cut here")]
+    broken["AnatomicRegionSequence"].is_undefined_length = True
+    path = write_dicom(tmp_path / "inbox" / "1.dcm", broken)
+    path.write_bytes(path.read_bytes().partition(b"cut here")[0])
+    write_dicom(tmp_path / "inbox" / "2.dcm", volume())
+    desk = Desk(load(oct_run))
+    with DicomNode(desk, tmp_path, callers=(), pacs=None).listening("127.0.0.1", free_port()):
+        wait_for(lambda: not any(tmp_path.glob("inbox/*")))
+    desk.close()
+    assert [len(list(tmp_path.glob(f"{name}/*"))) for name in ("failed", "reports")] == [1, 1]

@@ -57,7 +57,7 @@ def assert_onnx_agrees_with_pytorch(run, path):
 def test_a_finished_run(oct_run):
     assert {path.name for path in oct_run.glob("[!.]*")} == {
         *"model recipe.toml split.csv history.csv".split(),
-        *"report.html audit.json run.json ledger.npz figures tables".split(),
+        *"report.html audit.json run.json ledger.npz figures tables validation.csv".split(),
     }
     history = read_rows(oct_run / "history.csv")
     assert len(history) == 40

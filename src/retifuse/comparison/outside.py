@@ -43,15 +43,17 @@ class Outside:
         copies = copy_groups(Appearances.joined([seen.appearances, ledger.appearances]))
         own, runs = np.split(copies, [len(seen.samples)])
         is_usable = np.array([facts.frames == 1 for facts in seen.facts])
-        rows = np.flatnonzero(
-            is_usable & ~np.isin(own, runs[np.isin(ledger.splits, ["train", "val"])])
+        was_used = np.isin(ledger.splits, ["train", "val"])
+        is_known = np.isin(own, runs[was_used]) | ledger.knows(
+            [s.patient for s in seen.samples], was_used
         )
+        rows = np.flatnonzero(is_usable & ~is_known)
         if not len(rows):
             raise RetifuseError(f"{self.dataset.source} has no single, readable image that is new.")
         if left_out := len(own) - len(rows):
             notes.append(
-                f"{left_out} outside images are not scored: unreadable, volumes, or copies of "
-                "training images."
+                f"{left_out} outside images are not scored: unreadable, volumes, or of the "
+                "training's images or patient ids."
             )
         samples, classes = (
             [seen.samples[at] for at in rows],

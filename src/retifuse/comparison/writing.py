@@ -86,7 +86,7 @@ def write_comparison(
         | {name: classes[label] for name, label in zip(names, answers, strict=True)}
         for sample, answers in zip(samples, labels.T.tolist(), strict=True)
     ]
-    report.add_table("by_sample", by_sample)
+    write_table(folder / "by_sample.csv", by_sample)
     report.add_figure("differences", _differences(rows))
     report.add_figure("cost", _cost(rows))
     truth = np.array([classes.index(sample.label) for sample in samples])
@@ -152,7 +152,8 @@ def _cost(rows: Rows) -> Figure:
     axes = figure.subplots()
     for number, row in enumerate(rows, 1):
         place = row["macs"] / 1e9, row["balanced_accuracy"]
-        axes.plot(*place, "o", color="C1" if number == 1 else "C0")
-        axes.annotate(str(number), place, (4, 3), textcoords="offset points", fontsize=8)
+        axes.plot(*place, "o", color="C1" if number == 1 else "C0", zorder=3 if number == 1 else 2)
+        shift = (5, 1) if number % 2 else (-6 - 5 * len(str(number)), 1)
+        axes.annotate(str(number), place, shift, textcoords="offset points", fontsize=8)
     axes.set(xlabel="Multiply-accumulates (billions)", ylabel="Balanced accuracy", xlim=(0, None))
     return figure

@@ -1,5 +1,6 @@
 """A run's record of the images it was given and the part that each one played."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -25,6 +26,11 @@ class Ledger:
         """Among these rows, one patient's images and exact copies share a number."""
         copies = np.unique(self.appearances.digests[rows], axis=0, return_inverse=True)[1]
         return inseparable_groups(self.patients[rows].tolist(), copies)
+
+    def knows(self, patients: Sequence[str], among: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Which of these patients the chosen images are of."""
+        known = np.setdiff1d(np.strings.lower(self.patients[among]), [""])
+        return np.isin(np.strings.lower(np.array(patients, str)), known)
 
     def save(self, run: Path) -> None:
         with replacing(run / LEDGER_FILE) as scratch, scratch.open("wb") as file:

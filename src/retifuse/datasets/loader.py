@@ -24,6 +24,11 @@ def load_dataset(data: StrPath, columns: Columns | None = None) -> Dataset:
     elif not source.exists():
         raise RetifuseError(f"{source} does not exist. Name a folder of images or a label table.")
     elif source.suffix.casefold() in TABLE_SUFFIXES:
+        if not columns.label and _holds_predictions(source):
+            raise RetifuseError(
+                f"{source} holds a model's answers, which are no truth. Name the column to take "
+                "with --label-column."
+            )
         dataset = from_table(source, columns)
     else:
         raise RetifuseError(

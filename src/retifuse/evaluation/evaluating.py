@@ -18,7 +18,7 @@ from retifuse.evaluation.model_report import ModelReport
 from retifuse.evaluation.scoring import Answers
 from retifuse.evaluation.selection import Overlap, Selection, choose_split, select
 from retifuse.evaluation.truth import in_model_classes, merged_classes
-from retifuse.files import StrPath, write_json, write_table
+from retifuse.files import LOCK_FILE, StrPath, exclusive, write_json, write_table
 from retifuse.inference.judging import judge
 from retifuse.inference.manifest import MANIFEST_FILE, RUN_FILE, Manifest
 from retifuse.inference.model import Model
@@ -87,12 +87,15 @@ def evaluate(
         "notes": selection.notes,
     }
     if output:
-        write_table(Path(output) / "predictions.csv", answers.as_table())
-        write_json(Path(output) / "metrics.json", metrics)
-        found = audit_survey(dataset, answers.classes, selection.seen, selection.copies).findings
-        report = ModelReport(Path(output), model, answers, selection.samples, show_ids=show_ids)
-        parts = {selection.split: [answers.truth.count(name) for name in answers.classes]}
-        report.write("evaluation.html", metrics, [finding.kind for finding in found], parts=parts)
+        with exclusive(Path(output, LOCK_FILE), f"Another command is writing to {output}."):
+            write_table(Path(output, "predictions.csv"), answers.as_table())
+            write_json(Path(output, "metrics.json"), metrics)
+            audit = audit_survey(dataset, answers.classes, selection.seen, selection.copies)
+            parts = {selection.split: [answers.truth.count(name) for name in answers.classes]}
+            report = ModelReport(Path(output), model, answers, selection.samples, show_ids=show_ids)
+            report.write(
+                "evaluation.html", metrics, [one.kind for one in audit.findings], parts=parts
+            )
     return Evaluation(metrics=metrics, predictions=answers.rows, truth=answers.truth)
 
 

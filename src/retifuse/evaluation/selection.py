@@ -13,6 +13,7 @@ from retifuse.datasets.ledger import LEDGER_FILE, Ledger
 from retifuse.datasets.splits import inseparable_groups
 from retifuse.datasets.survey import Survey, survey
 from retifuse.errors import RetifuseError
+from retifuse.inference.manifest import MODEL_FOLDER
 from retifuse.inference.model import Model
 
 Overlap = Literal["exclude", "new-patients", "score"]
@@ -54,8 +55,9 @@ def select(
         raise RetifuseError(f"overlap is {overlap!r}. Choose from: {', '.join(get_args(Overlap))}.")
     listed = [sample for sample in samples if sample.split == split]
     seen = survey(listed or samples, min_side=model.manifest.preprocessing.decode_side)
-    run = model.folder.resolve().parent
-    ledger = Ledger.load(run) if (run / LEDGER_FILE).is_file() else None
+    folder = model.folder.resolve()
+    is_in_run = folder.name == MODEL_FOLDER and (folder.parent / LEDGER_FILE).is_file()
+    ledger = Ledger.load(folder.parent) if is_in_run else None
     chosen = np.ones(len(seen.samples), bool)
     if not listed:
         split, chosen = _from_the_runs_split(seen, ledger, split, own_default)
@@ -88,8 +90,7 @@ def select(
     else:
         trained = ledger.splits == "train"
         same_image = chosen & np.isin(own_copies, run_copies[trained])
-        trained_ids = np.setdiff1d(np.strings.lower(ledger.patients[trained]), [""])
-        same_patient = np.isin(np.strings.lower(patients), trained_ids)
+        same_patient = ledger.knows(patients, trained)
         by_image = origin.recipe["split"]["by"] == "image"
         same_patient &= chosen & ~same_image
         chosen &= ~_handle_overlap(selection, same_image, same_patient, overlap, by_image=by_image)

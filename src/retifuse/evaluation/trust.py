@@ -78,8 +78,8 @@ def fit_trust(
 
     rows = np.array([view.sample for view in views])
     truth = np.array([model.classes.index(samples[row].label) for row in rows])
-    # An original weighs as much as its copies together, and a patient counts once.
-    weights = np.array([2.0 if view.is_original else 1 for view in views])
+    # The copies make a quarter of the weight, and a patient counts once.
+    weights = np.array([6.0 if view.is_original else 1 for view in views])
     weights *= len(np.unique(groups[rows])) / weights.sum()
     logits = np.array([view.logits for view in views])
     temperature = thresholds.fit_temperature(logits, truth, weights)
@@ -151,18 +151,23 @@ def _fit_gate(model: Model, views: list[_View], notes: list[str]) -> list[Check]
         checks.append("own")
         notes.append(
             f"{refused} of {len(originals)} images do not look like {KIND_NAMES[modality]}. The "
-            "model will take pictures like them, but cannot judge their quality."
+            "model will take pictures like them."
         )
     elif "own" in model.manifest.checks:
         checks.append("own")
     if modality == "fundus":
-        poor = sum(seen.is_poor and seen.is_the_kind for seen in originals)
-        if poor <= len(originals) / 2:
+        unfit = sum(seen.is_poor or not seen.is_the_kind for seen in originals)
+        if unfit <= len(originals) / 2:
             checks.append("quality")
+        elif "quality" in model.manifest.checks and refused <= len(originals) / 2:
+            checks.append("quality")
+            notes.append(
+                f"{unfit} of {len(originals)} photographs are poor, and will be uncertain."
+            )
         else:
             notes.append(
-                f"{poor} of {len(originals)} labelled photographs count as poor, so the measure "
-                "of quality does not fit this camera. The model will not judge quality."
+                f"{unfit} of {len(originals)} labelled photographs count as poor or unusual, so "
+                "the measure of quality does not fit this camera. The model will not judge quality."
             )
     return checks
 

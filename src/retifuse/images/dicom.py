@@ -57,7 +57,7 @@ _WANTED = "give a colour fundus photograph or OCT B-scans"
 def read_dicom(path: Path) -> Scan:
     # Deferring large values leaves the pixels on disk until the header has passed its checks.
     dataset = pydicom.dcmread(path, force=True, defer_size="64 KB")
-    patient, eye = parse_patient(str(dataset.get("PatientID") or "")), _eye(dataset)
+    patient, eye = _identity(dataset)
     try:
         modality = _modality(dataset)
     except RejectedImageError as refusal:
@@ -79,6 +79,14 @@ def read_dicom(path: Path) -> Scan:
     if dataset.PhotometricInterpretation == "MONOCHROME1":
         frames = [np.invert(frame) for frame in frames]
     return Scan(frames=frames, size=size, patient=patient, eye=eye, modality=modality)
+
+
+def read_header_identity(path: Path) -> tuple[str, str]:
+    return _identity(pydicom.dcmread(path, force=True, stop_before_pixels=True))
+
+
+def _identity(dataset: Dataset) -> tuple[str, str]:
+    return parse_patient(str(dataset.get("PatientID") or "")), _eye(dataset)
 
 
 def _modality(dataset: Dataset) -> Modality | None:

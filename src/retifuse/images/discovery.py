@@ -7,6 +7,7 @@ from pathlib import Path
 
 from retifuse.images.formats import SUFFIXES, sniff_format
 
+OVERLAY_SUFFIXES = HEATMAP_SUFFIX, STREAMS_SUFFIX = ".heatmap.png", ".streams.png"
 _CLUTTER = {
     *"__macosx thumbs.db desktop.ini dicomdir @eadir __pycache__ lost+found $recycle.bin".split(),
     "system volume information",
@@ -20,7 +21,11 @@ class Found:
 
 
 def is_clutter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.casefold() in _CLUTTER
+    return (
+        name.startswith((".", "~$"))
+        or name.casefold() in _CLUTTER
+        or name.endswith(OVERLAY_SUFFIXES)
+    )
 
 
 def subfolders(folder: Path) -> list[Path]:

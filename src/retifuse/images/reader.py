@@ -1,6 +1,7 @@
 """The one way from a file, array or PIL image to scans."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,17 @@ def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
         raise UnreadableImageError(
             f"the file is damaged or truncated ({cause}); copy or export it again"
         ) from error
+
+
+def read_identity(source: Source) -> tuple[str, str]:
+    """The patient and eye in the header of a DICOM file whose pixels cannot be read."""
+    with suppress(Exception):  # as much of it may be damaged
+        is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)
+        if is_file and sniff_format(path := Path(str(source))) == "dicom":
+            from retifuse.images.dicom import read_header_identity
+
+            return read_header_identity(path)
+    return "", ""
 
 
 def _read_file(path: Path, min_side: int) -> list[Scan]:

@@ -60,10 +60,12 @@ class Gate:
                 f"this does not look like {KIND_NAMES[self._modality]}; check the file, or for an "
                 "unusual device run `retifuse calibrate` on its images"
             )
-        if not (seen.is_the_kind and self._judges_quality):
+        if not self._judges_quality:
             return ()
         if seen.is_ungradable:
             raise RejectedImageError(
                 "ungradable: too blurred, hazy, dark or unevenly lit; retake or refer"
             )
-        return ("poor picture quality may hide lesions; retake or refer",) if seen.is_poor else ()
+        if not seen.is_the_kind:
+            return ("the picture is too unusual for its quality to be judged",)
+        return ("poor picture quality may hide lesions",) if seen.is_poor else ()

@@ -12,8 +12,9 @@ import numpy as np
 from PIL import Image
 
 from retifuse.files import replacing
+from retifuse.images.discovery import HEATMAP_SUFFIX, STREAMS_SUFFIX
 from retifuse.images.encoding import at_most
-from retifuse.images.pixels import to_rgb
+from retifuse.images.pixels import is_colour, to_rgb
 from retifuse.images.preprocess import prepare_picture
 from retifuse.images.reader import Source, read_scans
 from retifuse.images.scan import Pixels
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 LARGEST_SIDE = 2048
 _PANEL_SIDE = 512
-_OPACITY = 0.45
+_OPACITY = 0.5
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,9 @@ class HeatmapWriter:
             model, frame, shown = frames[int(row.frame or 1) - 1]
             heatmap = explain(model, frame, row.label, shown)
             name = f"{stem}.{row.frame:03}" if row.frame else stem
-            path = self._save(f"{name}.heatmap.png", heatmap.overlay())
+            path = self._save(name + HEATMAP_SUFFIX, heatmap.overlay())
             if heatmap.streams:
-                self._save(f"{name}.streams.png", heatmap.stream_panels())
+                self._save(name + STREAMS_SUFFIX, heatmap.stream_panels())
             shares = "; ".join(f"{stream} {share:.2f}" for stream, share, _ in heatmap.streams)
             done.append(replace(row, heatmap=str(path), stream_shares=shares))
         return done
@@ -120,11 +121,9 @@ class HeatmapWriter:
 
 
 def _overlay(picture: Pixels, values: Map) -> Pixels:
-    """Blue to green on an orange photograph; red to yellow on a grey scan."""
-    is_grey = picture.ndim == 2 or not np.ptp(picture[::8, ::8], axis=2).mean() > 3
-    palette = cv2.COLORMAP_AUTUMN if is_grey else cv2.COLORMAP_WINTER
-    colours = cv2.cvtColor(
-        cv2.applyColorMap((255 * values).astype(np.uint8), palette), cv2.COLOR_BGR2RGB
-    )
+    """Blue to cyan on a photograph, which is orange itself; red to yellow on a grey scan."""
+    rising = (110 + 145 * values if is_colour(picture) else 255 * values).astype(np.uint8)
+    channels = [np.full_like(rising, 255), rising, np.zeros_like(rising)]
+    colours = cv2.merge(channels[::-1] if is_colour(picture) else channels)
     cover = (_OPACITY * np.clip(2 * values - 0.2, 0, 1)).astype(np.float32)
     return cast(Pixels, cv2.blendLinear(colours, to_rgb(picture), cover, 1 - cover))

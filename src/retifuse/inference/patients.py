@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from retifuse.datasets.classes import severity
 from retifuse.errors import RetifuseError
-from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
+from retifuse.inference.predictions import Prediction
 
 Unit = Literal["image", "eye", "patient"]
 
@@ -26,8 +26,7 @@ def sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
     rows = list(rows)
     if by == "image":
         return rows
-    volumes = {row.file for row in rows if row.frame == WHOLE_VOLUME}
-    rows = [row for row in rows if row.file not in volumes or not isinstance(row.frame, int)]
+    rows = [row for row in rows if row.role != "slice"]
     return [worst_of([rows[at] for at in unit], by) for unit in units(rows, by)]
 
 
@@ -60,10 +59,12 @@ def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
     worst = max(labelled, key=rank)
     graded_eyes = {row.eye for row in labelled} - {""}  # for these, a retake has succeeded
     gaps = [row for row in rows if row.label is None and row.eye not in graded_eyes]
+    gaps = [row for row in gaps if row.role != "other"]
     referable = any(row.referable for row in labelled) if worst.referable is not None else None
     doubts = [worst.reason] if worst.status != "ok" else []
-    is_finding = rank(worst)[0] > 0 if worst.referable is None else worst.referable
-    if not is_finding:  # which no other picture could take back
+    gravest = max(severity(name, classes) for name in classes)
+    is_settled = 0 < gravest == rank(worst)[0] if worst.referable is None else worst.referable
+    if not is_settled:  # another picture could still change what is to be done
         doubts += [f"{row.file} got no label: {row.reason}" for row in gaps[:1]]
         others = [row for row in labelled if row is not worst and row.status != "ok"]
         doubts += [f"{row.file} is uncertain: {row.reason}" for row in others[:1]]

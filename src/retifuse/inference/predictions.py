@@ -30,6 +30,7 @@ class Prediction:
     stage: str | None = None  # five grades in three classes: NO_DR, NPDR or PDR
     probabilities: Mapping[str, float] = field(default_factory=dict)
     modality: Modality | None = None  # of the model that the picture was sent to
+    role: Literal["picture", "slice", "other"] = "picture"  # `other` objects are no image
     flags: tuple[str, ...] = ()  # the doubts in `reason` that concern the picture itself
     heatmap: str = ""  # the path of its overlay, if one was asked for
     stream_shares: str = ""  # with it, for a fused model

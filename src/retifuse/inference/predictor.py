@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from retifuse.datasets.layouts import patient_and_eye
 from retifuse.errors import RejectedImageError, UnreadableImageError
 from retifuse.files import StrPath
-from retifuse.images.reader import Source, read_scans
+from retifuse.images.reader import Source, read_identity, read_scans
 from retifuse.images.scan import Pixels, Scan
 from retifuse.inference.heatmaps import HeatmapWriter
 from retifuse.inference.intake import Sources
@@ -90,16 +90,21 @@ class Predictor(ABC):
         try:
             scans = read_scans(source, min_side=self.decode_side)
         except UnreadableImageError as error:
+            own_patient, own_eye = read_identity(source)
+            row = replace(row, patient=own_patient or patient, eye=own_eye or eye)
             return [Series([Picture(replace(row, status="error", reason=str(error)))])]
         is_numbered = sum(len(scan.frames) for scan in scans) > 1
         file, number = [], 1
         for scan in scans:
             own = replace(row, patient=scan.patient or patient, eye=scan.eye or eye)
             if not scan.frames:
-                file.append(Series([Picture(replace(own, status="rejected", reason=scan.refusal))]))
+                refused = replace(own, status="rejected", reason=scan.refusal, role="other")
+                file.append(Series([Picture(refused)]))
                 continue
             model = self.model_for(scan)
             own = replace(own, modality=model.manifest.preprocessing.modality)
+            if own.modality == "oct" and len(scan.frames) > 1:
+                own = replace(own, role="slice")
             pictures = [
                 _admit(model, replace(own, frame=at if is_numbered else None), frame, scan)
                 for at, frame in enumerate(scan.frames, number)
@@ -113,7 +118,9 @@ def _admit(model: Model, row: Prediction, frame: Pixels, scan: Scan) -> Picture:
     try:
         return model.admit(row, frame, scan)
     except RejectedImageError as error:
-        return Picture(replace(row, status="rejected", reason=str(error)))
+        # A grey picture that is no B-scan may as well be a photograph that came out black.
+        modality = scan.modality or ("fundus" if row.modality == "fundus" else None)
+        return Picture(replace(row, status="rejected", reason=str(error), modality=modality))
 
 
 def _answer(files: list[list[Series]]) -> Iterator[list[Prediction]]:
@@ -126,6 +133,6 @@ def _answer(files: list[list[Series]]) -> Iterator[list[Prediction]]:
         for series in file:
             slices = [picture.row for picture in series.pictures]
             rows += slices
-            if series.model and len(slices) > 1 and slices[0].modality == "oct":
+            if series.model and slices[0].role == "slice":
                 rows.append(summarise_volume(slices, series.model.manifest.classes))
         yield rows

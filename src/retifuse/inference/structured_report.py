@@ -63,9 +63,9 @@ class ReportWriter:
             with warnings.catch_warnings(action="ignore"):  # they quote the patient's name
                 report, content = _report(_header(source), answer, version), io.BytesIO()
                 report.save_as(content, enforce_file_format=True)
-        except (RetifuseError, OSError):
-            raise
         except Exception as error:  # the libraries raise every kind of exception on a bad header
+            if isinstance(error, RetifuseError) or getattr(error, "errno", None):
+                raise
             raise RetifuseError(f"its header is damaged ({type(error).__name__})") from error
         path = self._folder / f"{report.SOPInstanceUID}.dcm"
         with replacing(path) as scratch:

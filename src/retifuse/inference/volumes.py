@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
 
-from retifuse.datasets.classes import healthy_class
+from retifuse.datasets.classes import healthy_class, severity
 from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
 
 MIN_SLICES_FOR_A_FINDING = 2
@@ -17,7 +17,9 @@ MIN_SLICES_FOR_A_FINDING = 2
 
 def summarise_volume(slices: Sequence[Prediction], classes: Sequence[str]) -> Prediction:
     first = slices[0]
-    summary = replace(first, frame=WHOLE_VOLUME, referable=None, stage=None, flags=())
+    summary = replace(
+        first, frame=WHOLE_VOLUME, role="picture", referable=None, stage=None, flags=()
+    )
     by_label: defaultdict[str, list[Prediction]] = defaultdict(list)
     for one in slices:
         if one.label is not None:
@@ -28,7 +30,9 @@ def summarise_volume(slices: Sequence[Prediction], classes: Sequence[str]) -> Pr
     healthy = healthy_class(classes)
     ranked = sorted(by_label, key=lambda name: _weight(by_label[name]), reverse=True)
     findings = [name for name in ranked if name != healthy]
-    label = (findings or ranked)[0]
+    backed = [name for name in findings if len(by_label[name]) >= MIN_SLICES_FOR_A_FINDING]
+    label = max(backed or findings or ranked, key=lambda name: severity(name, classes))
+    is_gravest = all(severity(name, classes) <= severity(label, classes) for name in findings)
     behind = by_label[label]
     unjudged = [one for one in slices if one.label is None]
     notes = [f"{name} on {_name_slices(by_label[name])}" for name in findings or ranked]
@@ -46,7 +50,7 @@ def summarise_volume(slices: Sequence[Prediction], classes: Sequence[str]) -> Pr
         notes.append("a finding on a single slice is neither disease nor normal")
     else:
         is_backed = len(behind) - len(doubtful) >= MIN_SLICES_FOR_A_FINDING
-        is_sure = is_backed and (healthy is not None or len(findings) == 1)
+        is_sure = is_backed and is_gravest and (healthy is not None or len(findings) == 1)
     means = {name: fmean(one.probabilities[name] for one in behind) for name in classes}
     summary = replace(summary, status="ok" if is_sure else "uncertain", reason="; ".join(notes))
     return replace(summary, label=label, confidence=means[label], probabilities=means)

@@ -37,7 +37,10 @@ class Stream(nn.Module):
         for name in ("mean", "std"):
             self.register_buffer(name, 255 * torch.tensor(config[name]).view(1, 3, 1, 1))
         self.attention: nn.Module = nn.Identity()
+        self.is_rigid = False
         self.map_shape, self.width = self._measure(spec, input_size)
+        # Training may start on smaller pictures, which only a pooled CNN takes as they are.
+        self.is_rigid = self.flattens or not self.is_convolutional
         if spec.attention:
             if not self.is_convolutional:
                 raise RetifuseError(f"{spec.backbone} is no CNN, so it takes no `attention`.")
@@ -52,9 +55,7 @@ class Stream(nn.Module):
 
     def feature_map(self, images: Tensor) -> Tensor:
         pixels = images.permute(0, 3, 1, 2).float()
-        # Training may start on smaller pictures, which only a pooled CNN takes as they are.
-        is_rigid = self.training and (self.flattens or not self.is_convolutional)
-        if self.resizes or (is_rigid and pixels.shape[2:] != self.size):
+        if self.resizes or (self.is_rigid and pixels.shape[2:] != self.size):
             pixels = functional.interpolate(pixels, self.size, mode="bilinear")
         pixels = (pixels - self.mean) / self.std  # a grey image broadcasts to three channels
         if self.training and pixels.device.type != "mps":

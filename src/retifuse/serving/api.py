@@ -70,14 +70,18 @@ def create_app(desk: Desk, *, token: str | None, local: bool, limits: Limits) ->
         return [views.describe(model) for model in predictor.models()]
 
     @app.post("/v1/predict", response_model=list[Row], responses=_REFUSALS)
-    async def predict(files: list[UploadFile]) -> JSONResponse:
-        """A row for each image and each B-scan of a volume. A broken file gets an error row."""
+    async def predict(files: list[UploadFile], roles: bool = False) -> JSONResponse:
+        """A row for each image and each B-scan of a volume. A broken file gets an error row.
+
+        `roles` adds `role`, which is `slice` on the rows that the next summary stands for.
+        """
+        columns = [*predictor.columns, *["role"] * roles]
         async with _on_disk(files) as paths:
             names = [file.filename or f"<image {at}>" for at, file in enumerate(files)]
             answers = await asyncio.gather(
                 *map(asyncio.wrap_future, map(desk.submit, names, paths))
             )
-        return JSONResponse([row.as_row(predictor.columns) for rows in answers for row in rows])
+        return JSONResponse([row.as_row(columns) for rows in answers for row in rows])
 
     @app.post("/v1/pictures", responses=_REFUSALS)
     async def pictures(file: UploadFile) -> list[str]:

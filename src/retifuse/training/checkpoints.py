@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -82,4 +82,7 @@ def _note(path: Path, key: str) -> Any:
 def _save(path: Path, tensors: dict[str, Tensor], notes: dict[str, str]) -> None:
     with replacing(path) as scratch:
         plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(plain, scratch, notes or None)
+        try:
+            save_file(plain, scratch, notes or None)
+        except SafetensorError as error:  # which is how it reports a full disk
+            raise OSError(None, str(error), str(path)) from error

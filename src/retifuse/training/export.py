@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from retifuse import __version__
 from retifuse.errors import RetifuseError
 from retifuse.inference.cloud import Cloud
 from retifuse.inference.judging import softmax
@@ -66,7 +67,7 @@ class _Exported(nn.Module):
 
 
 def library_versions() -> dict[str, str]:
-    return {name: version(name) for name in ("retifuse", "torch", "timm", "onnx")}
+    return {name: version(name) for name in ("torch", "timm", "onnx")} | {"retifuse": __version__}
 
 
 @torch.no_grad()

@@ -15,14 +15,13 @@ import tomli_w
 from retifuse.datasets.dataset import Sample
 from retifuse.errors import RetifuseError
 from retifuse.evaluation.report import REPORT_FILE
-from retifuse.files import PARTIAL_SUFFIX, exclusive, write_json, writing
+from retifuse.files import LOCK_FILE, PARTIAL_SUFFIX, exclusive, write_json, writing
 from retifuse.inference.manifest import FORMAT_VERSION, MODEL_FOLDER, RUN_FILE
 from retifuse.parallel import map_in_order
 from retifuse.progress import track
 from retifuse.training.recipe import Recipe
 
 RECIPE_FILE = "recipe.toml"
-_LOCK_FILE = ".lock"
 _ELSEWHERE = "Choose another folder with -o."
 
 
@@ -91,7 +90,7 @@ class Run(PathLike[str]):
     def claimed(self, recipe: Recipe, data_digest: str) -> Iterator[None]:
         """Hold the folder against other processes."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with exclusive(self.folder / _LOCK_FILE, f"Another process is training in {self.folder}."):
+        with exclusive(self.folder / LOCK_FILE, f"Another process is training in {self.folder}."):
             self.check_is_ours(recipe, data_digest)
             if not self.is_finished:
                 identity = {"data": data_digest, "recipe": recipe.as_dict()}
@@ -108,7 +107,9 @@ class Run(PathLike[str]):
                 (self.folder / name).unlink()
 
     def drop_checkpoint(self) -> None:
-        shutil.rmtree(self.checkpoint, ignore_errors=True)
+        """And any export that a kill cut short."""
+        for folder in (*self.folder.glob(f".{MODEL_FOLDER}*{PARTIAL_SUFFIX}"), self.checkpoint):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def digest_data(samples: Sequence[Sample]) -> str:
@@ -127,7 +128,7 @@ def digest_data(samples: Sequence[Sample]) -> str:
 
 
 def _is_content(path: Path) -> bool:
-    return path.name not in (_LOCK_FILE, ".DS_Store") and not path.name.endswith(PARTIAL_SUFFIX)
+    return path.name not in (LOCK_FILE, ".DS_Store") and not path.name.endswith(PARTIAL_SUFFIX)
 
 
 def _flat(value: object, key: str = "") -> dict[str, object]:

@@ -33,7 +33,7 @@ def report_run(
     unmerged = dict(zip(model.classes, model.classes, strict=True))
     answers = answer_samples(model, val, ledger.groups(examples.val), unmerged)
     report = ModelReport(run.folder, model, answers, val, show_ids=show_ids)
-    report.add_table("validation", answers.as_table())
+    write_table(run.folder / "validation.csv", answers.as_table())
     report.add_figure("learning", learning_curves(history))
     report.write(
         "training.html",

@@ -3,17 +3,12 @@ export const models = [];
 
 export function casesOf(upload, rows) {
   const cases = [];
-  let slices = [];
+  const slices = [];
   const add = (answer, own) => cases.push({ ...upload, answer, slices: own, reading: "" });
-  for (const row of rows) {
-    if (row.frame === "all") {
-      const isOwn = (slice) => slice.eye === row.eye && slice.patient === row.patient;
-      slices.filter((slice) => !isOwn(slice)).forEach((slice) => add(slice, [slice]));
-      add(row, slices.filter(isOwn));
-      slices = [];
-    } else slices.push(row);
+  for (const { role, ...row } of rows) {
+    if (role === "slice") slices.push(row);
+    else add(row, row.frame === "all" ? slices.splice(0) : [row]);
   }
-  slices.forEach((row) => add(row, [row]));
   return cases;
 }
 

@@ -31,7 +31,7 @@ async function send() {
   while (waiting.length && $("trouble").hidden) {
     const upload = waiting.shift();
     try {
-      add(casesOf(upload, await call("v1/predict", "files", upload.file, upload.name)));
+      add(casesOf(upload, await call("v1/predict?roles=true", "files", upload.file, upload.name)));
     } catch (error) {
       if (error.isFinal) {
         add(casesOf(upload, [{ file: upload.name, status: "error", reason: error.message }]));

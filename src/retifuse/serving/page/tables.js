@@ -22,10 +22,12 @@ export function downloadResults(cases) {
   download("results.csv", rows);
 }
 
-// Only what a reader has seen is a label. Each modality trains its own model, so gets its own table.
+// Only what a reader has seen is a label. Each modality gets its own table, and so do volumes,
+// which can be evaluated but not trained on.
 export function downloadLabels(cases) {
-  const tables = Map.groupBy(cases.filter((one) => one.reading), (one) => one.answer.modality);
-  for (const [modality, own] of tables) {
+  const kindOf = ({ answer }) => (answer.frame ? "volumes" : (answer.modality ?? "images"));
+  const tables = Map.groupBy(cases.filter((one) => one.reading), kindOf);
+  for (const [kind, own] of tables) {
     const rows = own.map(({ name, reading, answer }) => ({
       image: /^[=+\-@]/.test(name) ? `./${name}` : name,
       label: reading,
@@ -33,6 +35,6 @@ export function downloadLabels(cases) {
       eye: answer.eye,
       model_answer: answer.label,
     }));
-    download(tables.size > 1 ? `reviewed-${modality}.csv` : "reviewed.csv", rows);
+    download(tables.size > 1 ? `reviewed-${kind}.csv` : "reviewed.csv", rows);
   }
 }
