@@ -178,7 +178,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     lines, _, peak = run(*options.keras) if options.keras else ("", 0, None)
     options.keras = {line["network"]: line for line in map(json.loads, lines.splitlines())}
-    show("keras", mb=peak, **options.keras)
+    if options.keras:
+        show("keras", mb=peak, **options.keras)
     for name in options.parts:
         with tempfile.TemporaryDirectory() as folder:
             PARTS[name](options, Path(folder))

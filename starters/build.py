@@ -19,7 +19,10 @@ from retifuse.inference.manifest import ONNX_FILE, STARTERS_FOLDER, WEIGHTS_FILE
 
 IDRID_REPEATS = 2  # the only photographs at full resolution, and a fifth of all
 TERMS = {
-    "oct": ("Trained on B-scans by Kermany, Zhang and Goldbaum (2018): credit them (CC BY 4.0).",),
+    "oct": (
+        "Trained on B-scans by Kermany, Zhang and Goldbaum (2018): credit them (CC BY 4.0).",
+        "Its gate also saw APTOS 2019 photographs: non-commercial research use only.",
+    ),
     "fundus": (
         "Trained on APTOS 2019 (Aravind Eye Hospital): non-commercial research use only.",
         "Trained on IDRiD by Porwal, Pachade and Kokare: credit them (CC BY 4.0).",
@@ -32,15 +35,22 @@ def train_oct(data, work):
 
 
 def train_fundus(data, work):
-    """First on APTOS alone, which shows how the recipe carries over; then on both."""
+    """First on APTOS alone, which shows how the recipe carries over; then on both; then larger."""
     first = retifuse.train(data / "aptos", work / "fundus-aptos", recipe="fundus")
     rows = [_row(sample, sample.split) for sample in load_dataset(data / "aptos").samples]
     for number, sample in enumerate(load_dataset(data / "idrid").samples):
         split = "val" if sample.split == "train" and number % 5 == 0 else sample.split
         rows += [_row(sample, split)] * (IDRID_REPEATS if split == "train" else 1)
-    write_table(work / "both.csv", rows)
+    write_table(table := work / "both.csv", rows)
     overrides = {"training.small_first": 0, "training.learning_rate": 0.0002, "training.epochs": 4}
-    return retifuse.train(work / "both.csv", work / "fundus", start_from=first, overrides=overrides)
+    overrides["trust.error_rate"] = 0.14  # IDRiD's grades are harder to hit exactly
+    second = retifuse.train(table, work / "fundus", start_from=first, overrides=overrides)
+    return train_larger(table, work, second)
+
+
+def train_larger(table, work, start):
+    overrides = {"preprocessing.size": 416, "training.learning_rate": 0.0001, "training.epochs": 1}
+    return retifuse.train(table, work / "fundus-416", start_from=start, overrides=overrides)
 
 
 def _row(sample, split):

@@ -36,7 +36,8 @@ from retifuse.training.export import export_onnx
 
 BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
 STRANGERS = 2400
-REACH = 2.6  # times the median distance of a retina from the centre
+# Times the median distance of a retina from the centre. Disease changes a B-scan far more.
+REACH = {"oct": 3.4, "fundus": 2.4}
 POOR_AMONG_GOOD, UNGRADABLE_AMONG_USABLE = 0.03, 0.1  # the shares that the thresholds allow
 
 
@@ -72,7 +73,9 @@ class GateNetwork(nn.Module):
         self.set_output(0, *linear(features, np.arange(len(features)) < len(retinas)))
         cloud, folder = Cloud.fit(retinas), STARTERS_FOLDER / modality
         folder.mkdir(parents=True, exist_ok=True)
-        replace(cloud, reach=REACH * np.median(cloud.distance(retinas))).save(folder / KIND_FILE)
+        replace(cloud, reach=REACH[modality] * np.median(cloud.distance(retinas))).save(
+            folder / KIND_FILE
+        )
         shape = (SIDES[modality], SIDES[modality], 1 if modality == "oct" else 3)
         export_onnx(folder / GATE_FILE, self, shape, [LOGITS, FEATURES])
         halve(folder / GATE_FILE)

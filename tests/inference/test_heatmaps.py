@@ -64,7 +64,7 @@ def test_a_fused_model_shows_each_stream_and_a_blind_one_has_no_share(
     run = retifuse.train(oct_data, tmp_path / "run", recipe=tiny_recipe, overrides=overrides)
     model, scan = retifuse.load(run), bscan(5, "CNV")
     (_, seeing, _), (_, narrow, _) = explain(model, scan, "CNV").streams
-    assert seeing + narrow == pytest.approx(1)
+    assert seeing + abs(narrow) == pytest.approx(1)
     assert seeing > 0.8
     (row,) = model.predict(scan, heatmaps=tmp_path)
     assert row.stream_shares.startswith("small-vit ")

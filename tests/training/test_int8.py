@@ -11,7 +11,7 @@ def test_int8_is_used_where_it_agrees_and_cannot_saturate_without_vnni(
 ):
     data = oct_folders(tmp_path / "data", patients=16)
     overrides = {
-        "streams": [{"backbone": "test_resnet", "pretrained": False}],
+        "streams": 2 * [{"backbone": "test_resnet", "pretrained": False}],
         "training.epochs": 12,
     }
     overrides |= {"split": {"train": 0.5, "val": 0.5, "test": 0}}

@@ -112,7 +112,9 @@ def test_a_starters_one_copy_of_weights_serves_pytorch_too(name):
 
 
 def test_a_class_that_was_left_out_is_uncertain(oct_data, tiny_recipe, tmp_path):
-    run = retifuse.train(oct_data, tmp_path, recipe=tiny_recipe, class_map={"DRUSEN": ""}, epochs=15)
+    run = retifuse.train(
+        oct_data, tmp_path, recipe=tiny_recipe, class_map={"DRUSEN": ""}, epochs=15
+    )
     scans = [bscan(7000 + at, label) for label in ("DRUSEN", "NORMAL") for at in range(10)]
     are_ok = [row.status == "ok" for row in retifuse.load(run).predict(scans)]
     assert sum(are_ok[:10]) <= 2

@@ -42,7 +42,7 @@ class Preprocessing(Settings):
     @property
     def decode_side(self) -> int:
         """The least that a reduced decoding must keep of a picture's shorter side."""
-        return max(DECODE_SIDE, 2 * self.size)
+        return max(DECODE_SIDE, 3 * self.size // 2 if self.normalise else 2 * self.size)
 
 
 def check_modality(scan: Scan, settings: Preprocessing) -> None:

@@ -41,7 +41,7 @@ def find_evidence(runtime: Runtime, manifest: Manifest, pixels: Pixels, label: s
     support = _support_for(label, manifest.classes)
 
     def effects(pictures: list[Pixels]) -> NDArray[np.float32]:
-        """A column for the whole network; if fused, one for no stream, and one for each."""
+        """A column for the whole network; if it is fused, one for each stream too."""
         outputs = runtime.run(pictures)
         whole = outputs[LOGITS][:, np.newaxis]
         return support(np.concatenate([whole, outputs.get(STREAM_LOGITS, whole[:, :0])], axis=1))
@@ -66,8 +66,8 @@ def find_evidence(runtime: Runtime, manifest: Manifest, pixels: Pixels, label: s
 
     changed = _changed(pixels, filler)
     maps = [_smooth(fine[..., at], changed) for at in range(len(intact))]
-    gains = np.maximum(intact[2:] - intact[1:2], 1e-9)
-    return Evidence(maps[0], maps[2:], (gains / gains.sum()).tolist())
+    gains = intact[1:] - blank[1:]
+    return Evidence(maps[0], maps[1:], (gains / (np.abs(gains).sum() + 1e-9)).tolist())
 
 
 def _support_for(label: str, classes: tuple[str, ...]) -> Callable[[Map], Map]:

@@ -15,7 +15,7 @@ from retifuse.parallel import map_in_order, usable_cores
 INPUT_NAME = "images"
 LOGITS = "logits"
 FEATURES = "features"  # what the last layer takes; not in format 1
-STREAM_LOGITS = "stream_logits"  # of fused networks: no stream, then each stream alone
+STREAM_LOGITS = "stream_logits"  # of fused networks: each stream alone
 
 Outputs = dict[str, NDArray[np.float32]]
 _GPU_PROVIDERS = ("CUDAExecutionProvider", "MIGraphXExecutionProvider")

@@ -52,7 +52,7 @@ class _Exported(nn.Module):
             self.names.append(STREAM_LOGITS)
             owners = torch.repeat_interleave(torch.tensor(network.widths))
             # A stream that is left out gives the features of the average image.
-            self.kept = (owners == torch.arange(-1, len(network.widths))[:, None]).float()
+            self.kept = (owners == torch.arange(len(network.widths))[:, None]).float()
             self.filler = network.streams(typical).mean(0) * (1 - self.kept)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:

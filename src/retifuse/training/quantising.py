@@ -41,15 +41,18 @@ def add_int8(folder: Path, manifest: Manifest, examples: Examples) -> Int8:
     if 5 * operators.count("LayerNormalization") > operators.count("Conv"):
         return Int8(reason="int8 does not speed up a network with this many layer norms")
     random = np.random.default_rng(0)
-    quantise(folder, examples.inputs[random.permutation(examples.train)[:_RANGE_IMAGES]])
     rows = random.permutation(examples.val)[:_MOST_IMAGES]
     pictures = [*examples.inputs[rows], *examples.inputs[rows][:, :, ::-1]]
-    full, small = (
-        softmax(Runtime(folder / name).run(pictures)[LOGITS]) for name in (ONNX_FILE, INT8_FILE)
-    )
-    result = compare_answers(full, small, np.tile(examples.targets[rows], 2), manifest)
+    try:
+        quantise(folder, examples.inputs[random.permutation(examples.train)[:_RANGE_IMAGES]])
+        small = softmax(Runtime(folder / INT8_FILE).run(pictures)[LOGITS])
+    except Exception as error:  # any timm network may come here, and float32 serves them all
+        result = Int8(reason=f"ONNX Runtime could not make int8 of it ({type(error).__name__})")
+    else:
+        full = softmax(Runtime(folder / ONNX_FILE).run(pictures)[LOGITS])
+        result = compare_answers(full, small, np.tile(examples.targets[rows], 2), manifest)
     if not result.used:
-        (folder / INT8_FILE).unlink()
+        (folder / INT8_FILE).unlink(missing_ok=True)
     return result
 
 
@@ -70,7 +73,7 @@ def quantise(folder: Path, pictures: Pixels) -> None:
     """Weights get 7 bits, so that no sum saturates on a CPU without VNNI."""
     model = onnx.load(folder / ONNX_FILE)
     makers = {output: node.op_type for node in model.graph.node for output in node.output}
-    *_, last = (node.name for node in model.graph.node if node.op_type == "Gemm")
+    dense = [node.name for node in model.graph.node if node.op_type in ("Gemm", "MatMul")]
     # Only a CNN's own additions; a transformer's carry values of too wide a range.
     in_float = [
         node.name
@@ -84,7 +87,7 @@ def quantise(folder: Path, pictures: Pixels) -> None:
             folder / INT8_FILE,
             _Batches(pictures),
             op_types_to_quantize=_OPERATORS,
-            nodes_to_exclude=[*in_float, last],
+            nodes_to_exclude=[*in_float, *dense[-1:]],
             per_channel=True,
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
@@ -94,9 +97,9 @@ def quantise(folder: Path, pictures: Pixels) -> None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The quantiser gives its advice to the root logger."""
-    logging.disable(logging.WARNING)
+    """The quantiser gives its advice to the root logger, which would get a handler for good."""
+    logging.root.addHandler(handler := logging.NullHandler())
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.root.removeHandler(handler)
