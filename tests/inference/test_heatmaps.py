@@ -53,19 +53,23 @@ def test_each_labelled_picture_gets_its_own_overlay_in_its_own_shape(oct_run, sh
 
 
 def test_a_fused_model_shows_each_stream_and_a_blind_one_has_no_share(
-    oct_data, tiny_recipe, tmp_path
+    oct_data, tiny_recipe, tmp_path, monkeypatch
 ):
+    from retifuse.training import pipeline
+
+    def with_a_blind_stream(*arguments, build=pipeline.build_network):
+        network = build(*arguments)
+        network.streams[1].backbone.embed.weight.requires_grad_(False).zero_()
+        return network
+
+    monkeypatch.setattr(pipeline, "build_network", with_a_blind_stream)
     small = {"patch": 8, "width": 16, "depth": 1, "heads": 2, "head_width": 8, "mlp": [32]}
-    streams = [
-        {"backbone": "small-vit", "vit": small},
-        {"backbone": "small-vit", "vit": small | {"mlp": [1]}},
-    ]
-    overrides = {"streams": streams, "training.epochs": 15}
+    overrides = {"streams": 2 * [{"backbone": "small-vit", "vit": small}], "training.epochs": 15}
     run = retifuse.train(oct_data, tmp_path / "run", recipe=tiny_recipe, overrides=overrides)
     model, scan = retifuse.load(run), bscan(5, "CNV")
-    (_, seeing, _), (_, narrow, _) = explain(model, scan, "CNV").streams
-    assert seeing + abs(narrow) == pytest.approx(1)
-    assert seeing > 0.8
+    (_, seeing, seen), (_, blind, unseen) = explain(model, scan, "CNV").streams
+    assert (seeing, blind) == pytest.approx((1, 0), abs=1e-3)
+    assert (seen.max(), unseen.max()) == pytest.approx((1, 0), abs=0.1)
     (row,) = model.predict(scan, heatmaps=tmp_path)
     assert row.stream_shares.startswith("small-vit ")
     assert (tmp_path / "image 0.streams.png").is_file()
