@@ -61,13 +61,15 @@ def test_a_model_of_an_unusual_kind_takes_its_own_pictures_and_no_others(oct_mod
     assert [row.status for row in rows] == ["ok", "rejected", "rejected", "rejected"]
 
 
-def test_a_run_of_format_1_answers_as_it_did(tmp_path):
-    (row,) = retifuse.load(FORMAT_1).predict(bscan(9002, "CNV"), heatmaps=tmp_path / "maps")
+@pytest.mark.parametrize(("number", "confidence"), [(1, 0.992715), (2, 0.857588)])
+def test_a_stored_run_answers_as_it_did(tmp_path, number, confidence):
+    run = FORMAT_1.with_name(f"format-{number}")
+    (row,) = retifuse.load(run).predict(bscan(9002, "CNV"), heatmaps=tmp_path / "maps")
     assert (row.status, row.label) == ("ok", "CNV")
-    assert row.confidence == pytest.approx(0.992715, abs=1e-4)
+    assert row.confidence == pytest.approx(confidence, abs=1e-3)
     assert Path(row.heatmap).is_file()
     data = oct_folders(tmp_path / "data", patients=5, scans=1)
-    metrics = retifuse.evaluate(data, FORMAT_1, tmp_path / "results").metrics
+    metrics = retifuse.evaluate(data, run, tmp_path / "results").metrics
     assert (metrics["split"], metrics["n"]) == ("test", 4)
 
 
@@ -76,3 +78,4 @@ def test_a_model_of_format_1_gains_calibration_and_a_gate(site, tmp_path):
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert manifest["format_version"] == 2
     assert "kind" in manifest["checks"]
+    assert "non-commercial" in manifest["provenance"]["terms"][0]

@@ -39,6 +39,7 @@ from retifuse.progress import log, track
 MOST_IMAGES = 5000  # more would narrow no bound that matters
 _UNUSUAL_SHARE = 0.1  # if the gate refuses more of the labelled images, it does not know the device
 _FAMILIAR_SHARE = 0.97
+_GATE_TERMS = "Its gate learnt from APTOS 2019, among others: non-commercial research use only."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +92,14 @@ def fit_trust(
     )
     for note in notes:
         log.warning("%s", note)
-    changes = {"checks": tuple(checks), "calibration": calibration, "thresholds": limits}
+    changes: dict[str, object] = {
+        "checks": tuple(checks),
+        "calibration": calibration,
+        "thresholds": limits,
+    }
+    origin = model.manifest.provenance
+    if aims.gate and not origin.terms:  # those of a starter cover its gate
+        changes["provenance"] = origin.model_copy(update={"terms": (_GATE_TERMS,)})
     write_manifest(
         folder, model.manifest.model_copy(update=changes | {"format_version": FORMAT_VERSION})
     )

@@ -18,7 +18,7 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
         sentences.append("It was trained on some of these images or patients, so this is no test.")
     if metrics["n_ok"] and metrics["n_uncertain"]:
         sentences.append(
-            f"It calls {metrics['ok_share']:.0%} of them ok and is right on "
+            f"It calls {metrics['n_ok']} of the {n} ok and is right on "
             f"{percent(metrics, 'ok_accuracy')} of those; the others need a person."
         )
     elif not metrics["n_ok"]:

@@ -59,7 +59,7 @@ class Provenance(Settings):
     class_map: dict[str, str] = Field(default_factory=dict)  # applied to the training labels
     backbone_licences: dict[str, str]
     started_from: str = ""  # the recipe of the model that training went on from
-    terms: tuple[str, ...] = ()  # that the weights inherit from data they were trained on before
+    terms: tuple[str, ...] = ()  # inherited from the data behind the gate or an earlier model
     precision: str
     versions: dict[str, str]
 
