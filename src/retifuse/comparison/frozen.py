@@ -26,10 +26,19 @@ class Maps(nn.Module):
         return self.stream.feature_map(images).flatten(1)
 
 
+class Pooled(nn.Module):
+    """The rest of the stream: from that flat map to its features."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__()
+        self.stream = stream
+
+    def forward(self, flat: Tensor) -> Tensor:
+        return self.stream.pool(torch.unflatten(flat, 1, self.stream.map_shape))
+
+
 class SideBySide:
     """Several cached arrays, read as one."""
-
-    ndim = 2
 
     def __init__(self, parts: Sequence[NDArray[Any]]) -> None:
         self.parts = parts

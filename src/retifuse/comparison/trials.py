@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from retifuse.arrays import Floats, Indices
-from retifuse.comparison.frozen import CachedStreams, Maps, SideBySide
+from retifuse.comparison.frozen import CachedStreams, Maps, Pooled, SideBySide
 from retifuse.comparison.variants import Variant
 from retifuse.files import replacing
 from retifuse.networks.network import fusion_and_head
@@ -28,8 +28,6 @@ from retifuse.training.stages import build_network, cached_outputs, run_stages
 
 class Stacked:
     """The run's images, followed by those of an outside set."""
-
-    ndim = 4
 
     def __init__(self, own: NDArray[Any], outside: NDArray[Any]) -> None:
         self.own, self.outside = own, outside
@@ -121,9 +119,8 @@ class Trials:
         )
         if maps or stream.flattens or stream.is_small_vit:
             return flat
-        pooling = nn.Sequential(nn.Unflatten(1, stream.map_shape), _Pooling(stream))
         path = self.folder / f"features-{name}.npy"
-        return cached_outputs(pooling, flat, rows, size, self.hardware, path, title)
+        return cached_outputs(Pooled(stream), flat, rows, size, self.hardware, path, title)
 
     def _keep_answers(self, path: Path, module: nn.Module, inputs: NDArray[Any]) -> None:
         outputs = infer(module, inputs, self.scored, self.recipe.training.batch_size, self.hardware)
@@ -136,11 +133,6 @@ class Trials:
         tuning = "joint" if recipe.training.tuning == "frozen" else recipe.training.tuning
         training = recipe.training.model_copy(update={"seed": seed, "tuning": tuning})
         return recipe.model_copy(update={"training": training})
-
-
-class _Pooling(Maps):
-    def forward(self, feature_map: torch.Tensor) -> torch.Tensor:
-        return self.stream.pool(feature_map)
 
 
 def _is_untrained(spec: StreamSpec) -> bool:

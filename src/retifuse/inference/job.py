@@ -1,6 +1,5 @@
 """A whole `predict` command: from inputs to a table, overlays and DICOM reports."""
 
-import hashlib
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,13 +7,12 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import retifuse
 from retifuse.errors import RetifuseError, needs_extra
 from retifuse.files import StrPath, exclusive, write_csv, writing
 from retifuse.inference.heatmaps import HeatmapWriter
 from retifuse.inference.intake import Named, Sources
 from retifuse.inference.journal import Files, resumed
-from retifuse.inference.manifest import MANIFEST_FILE
+from retifuse.inference.manifest import model_version
 from retifuse.inference.patients import Unit, check_unit, sum_up
 from retifuse.inference.predictions import HEATMAP_COLUMNS, Prediction, write_jsonl
 from retifuse.inference.predictor import Predictor
@@ -49,7 +47,8 @@ def predict(
             journal = path.with_name(f".{path.name}.journal")
             busy = f"Another command is writing {path}."
             stack.enter_context(exclusive(path.with_name(f".{path.name}.lock"), busy))
-            files = resumed(journal, _job(predictor), sources, classify)
+            job = "; ".join(map(model_version, predictor.folders))
+            files = resumed(journal, job, sources, classify)
         else:
             files = classify(sources)
 
@@ -97,8 +96,3 @@ def _further_steps(
             from retifuse.inference.structured_report import ReportWriter
         steps.append(ReportWriter(predictor, Path(dicom_reports)).add)
     return steps
-
-
-def _job(predictor: Predictor) -> str:
-    manifests = b"".join((folder / MANIFEST_FILE).read_bytes() for folder in predictor.folders)
-    return hashlib.sha256(retifuse.__version__.encode() + manifests).hexdigest()[:12]

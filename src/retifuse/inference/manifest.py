@@ -1,11 +1,13 @@
 """The model folder, and the manifest that says what its network takes and gives."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from retifuse import __version__
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath, write_json
 from retifuse.images.preprocess import Preprocessing
@@ -102,6 +104,12 @@ def find_model_folder(model: StrPath) -> Path:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_json(folder / MANIFEST_FILE, manifest.model_dump(mode="json"))
+
+
+def model_version(folder: Path) -> str:
+    """Changes with the release, and with any new training or calibration of the model."""
+    digest = hashlib.sha256((folder / MANIFEST_FILE).read_bytes()).hexdigest()[:12]
+    return f"{__version__} model {info(folder).provenance.recipe['name']} {digest}"
 
 
 def info(model: StrPath) -> Manifest:

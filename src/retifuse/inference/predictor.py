@@ -40,7 +40,6 @@ class Series:
 class Predictor(ABC):
     """One model, or several between which each image is routed."""
 
-    classes: tuple[str, ...]
     columns: list[str]  # of its rows in a table
     folders: list[Path]  # of its models
     decode_side: int

@@ -27,12 +27,11 @@ class Router(Predictor):
         self._paths = {modality: find_model_folder(path) for modality, path in models.items()}
         self.folders, self._lock = list(self._paths.values()), Lock()
         self._loaded: dict[Modality, Model] = {}
-        self.manifests = {modality: info(path) for modality, path in models.items()}
-        tables = [columns_for(manifest.classes) for manifest in self.manifests.values()]
-        self.classes = tuple(dict.fromkeys(c for m in self.manifests.values() for c in m.classes))
+        manifests = [info(folder) for folder in self.folders]
+        tables = [columns_for(manifest.classes) for manifest in manifests]
         self.columns = [*dict.fromkeys(name for table in tables for name in table), "modality"]
         self.batch_size = 4 * usable_cores()
-        self.decode_side = max(m.preprocessing.decode_side for m in self.manifests.values())
+        self.decode_side = max(m.preprocessing.decode_side for m in manifests)
 
     def model_for(self, scan: Scan) -> Model:
         return self._model(modality_of(scan))

@@ -1,6 +1,5 @@
 """A prediction as a DICOM structured report (TID 1500) in its source's study."""
 
-import hashlib
 import io
 import warnings
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ import retifuse
 from retifuse.errors import RetifuseError
 from retifuse.files import replacing
 from retifuse.images.formats import sniff_format
-from retifuse.inference.manifest import MANIFEST_FILE, info
+from retifuse.inference.manifest import info, model_version
 from retifuse.inference.patients import worst_of
 from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
 from retifuse.inference.predictor import Predictor
@@ -42,7 +41,7 @@ class ReportWriter:
     def __init__(self, predictor: Predictor, folder: Path) -> None:
         self._folder = folder
         self._versions = {
-            info(one).preprocessing.modality: _version(one) for one in predictor.folders
+            info(one).preprocessing.modality: model_version(one) for one in predictor.folders
         }
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -71,11 +70,6 @@ class ReportWriter:
         with replacing(path) as scratch:
             scratch.write_bytes(content.getvalue())
         return path
-
-
-def _version(model: Path) -> str:
-    digest = hashlib.sha256((model / MANIFEST_FILE).read_bytes()).hexdigest()[:12]
-    return f"{retifuse.__version__} model {info(model).provenance.recipe['name']} {digest}"
 
 
 def _deciding(rows: Sequence[Prediction]) -> Prediction:
