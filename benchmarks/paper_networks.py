@@ -17,8 +17,9 @@ import torch
 
 import retifuse
 from retifuse.training.feeding import Examples
-from retifuse.training.hardware import Hardware, pick_precision, reusing_freed_memory
+from retifuse.training.hardware import Hardware, pick_precision
 from retifuse.training.loop import Stage, Trainer
+from retifuse.training.memory import managing_memory
 from retifuse.training.recipe import load_recipe
 from retifuse.training.stages import build_network
 
@@ -43,7 +44,7 @@ def measure(run: Path, batch: int) -> dict[str, float]:
     targets = rows % len(model.classes)
     examples = Examples(inputs=images, classes=model.classes, targets=targets, train=rows, val=rows)
     stage = Stage(number=0, name="network", module=network, examples=examples)
-    with tempfile.TemporaryDirectory() as folder, reusing_freed_memory():
+    with tempfile.TemporaryDirectory() as folder, managing_memory():
         trainer = Trainer(stage, recipe.training, hardware, Path(folder))
         return speeds | {"train": per_second(lambda: trainer.train_step(rows), batch)}
 

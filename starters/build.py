@@ -8,14 +8,23 @@ DATA holds kermany, aptos and idrid; WORK takes the runs. The gates are built by
 import logging
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from compact import halve
 
 import retifuse
 from retifuse.datasets.loader import load_dataset
-from retifuse.files import write_table
-from retifuse.inference.manifest import ONNX_FILE, STARTERS_FOLDER, WEIGHTS_FILE, write_manifest
+from retifuse.evaluation.history import History
+from retifuse.inference.folder import (
+    ONNX_FILE,
+    STARTERS_FOLDER,
+    WEIGHTS_FILE,
+    read_manifest,
+    write_manifest,
+)
+from retifuse.spreadsheets import write_table
 
 IDRID_REPEATS = 2  # the only photographs at full resolution, and a fifth of all
 TERMS = {
@@ -61,9 +70,15 @@ def install(run, name):
     folder = STARTERS_FOLDER / name
     shutil.copytree(run.model, folder, dirs_exist_ok=True)
     halve(folder / ONNX_FILE, folder / WEIGHTS_FILE)
-    manifest = retifuse.info(folder)
+    manifest = read_manifest(folder)
     origin = manifest.provenance.model_copy(update={"terms": TERMS[name], "started_from": ""})
     write_manifest(folder, manifest.model_copy(update={"provenance": origin}))
+    record(History.of(run.model).passed_on(), folder)
+
+
+def record(exposure, folder):
+    """Lets `evaluate` leave out the starter's own images. Codes alone: no id, name or label."""
+    replace(exposure, patients=np.full(len(exposure.codes), "")).save(folder)
 
 
 if __name__ == "__main__":

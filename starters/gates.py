@@ -29,8 +29,14 @@ from retifuse.images.fundus import crop_to_retina
 from retifuse.images.pixels import resize
 from retifuse.images.reader import read_scans
 from retifuse.inference.cloud import Cloud
-from retifuse.inference.gate import GATE_FILE, KIND_FILE, SIDES, gate_view
-from retifuse.inference.manifest import STARTERS_FOLDER
+from retifuse.inference.folder import (
+    GATE_FILE,
+    KIND_FILE,
+    STARTERS_FOLDER,
+    read_manifest,
+    write_manifest,
+)
+from retifuse.inference.gate import SIDES, gate_view
 from retifuse.inference.runtime import FEATURES, LOGITS
 from retifuse.training.export import export_onnx
 
@@ -79,6 +85,7 @@ class GateNetwork(nn.Module):
         shape = (SIDES[modality], SIDES[modality], 1 if modality == "oct" else 3)
         export_onnx(folder / GATE_FILE, self, shape, [LOGITS, FEATURES])
         halve(folder / GATE_FILE)
+        write_manifest(folder, read_manifest(folder))  # for its checksums
 
 
 def linear(features, truth, weights=None, strength=0.01):

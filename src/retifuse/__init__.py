@@ -2,8 +2,8 @@
 
 import importlib
 import os
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from retifuse.errors import RetifuseError, needs_extra
 
@@ -12,7 +12,7 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from retifuse.comparison.comparing import compare
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from retifuse.datasets.tables import Columns
     from retifuse.evaluation.calibrating import calibrate
     from retifuse.evaluation.evaluating import Evaluation, evaluate
+    from retifuse.inference.folder import info
     from retifuse.inference.job import predict
-    from retifuse.inference.manifest import info
     from retifuse.inference.model import Model
     from retifuse.inference.patients import sum_up
     from retifuse.inference.predictions import Prediction
@@ -53,7 +53,7 @@ _HOMES = {
     "datasets.auditing": ("Audit", "audit"),
     "datasets.tables": ("Columns",),
     "evaluation.evaluating": ("Evaluation", "evaluate"),
-    "inference.manifest": ("info",),
+    "inference.folder": ("info",),
     "inference.model": ("Model",),
     "inference.patients": ("sum_up",),
     "inference.routing": ("load",),
@@ -72,11 +72,20 @@ _EXTRAS = {
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            with needs_extra(*_EXTRAS[name]) if name in _EXTRAS else nullcontext():
-                return getattr(importlib.import_module(f"retifuse.{module}"), name)
-    raise AttributeError(f"module 'retifuse' has no attribute {name!r}")
+    home = next((f"retifuse.{module}" for module, names in _HOMES.items() if name in names), None)
+    if home is None:
+        raise AttributeError(f"module 'retifuse' has no attribute {name!r}")
+    if name not in _EXTRAS:
+        return getattr(importlib.import_module(home), name)
+    try:
+        with needs_extra(*_EXTRAS[name]):
+            return getattr(importlib.import_module(home), name)
+    except RetifuseError as error:
+        return partial(_refuse, error)  # only when called, as `help` and `import *` ask for all
+
+
+def _refuse(error: RetifuseError, /, *_: object, **__: object) -> NoReturn:
+    raise error
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,9 @@
 """Errors that a user can put right. Each message gives the cause and the remedy."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class RetifuseError(Exception):
@@ -17,6 +19,18 @@ class RejectedImageError(RetifuseError):
 
 
 @contextmanager
+def readable(path: Path, remedy: str) -> Iterator[None]:
+    """Inside the block, what a parser raises of one of our own files becomes a message."""
+    try:
+        yield
+    except (RetifuseError, OSError):
+        raise
+    except Exception as error:  # each parser has its own
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        raise RetifuseError(f"{path} is damaged ({cause}). {remedy}") from error
+
+
+@contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Turn a failed import inside the block into the command that installs it."""
     try:
@@ -24,5 +38,5 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise RetifuseError(
             f"{purpose} needs {str(error.name).partition('.')[0]}, which is not installed. "
-            f'In the retifuse folder, run: pip install ".[{extra}]"'
+            f'Run: {sys.executable} -m pip install "retifuse[{extra}]"'
         ) from error

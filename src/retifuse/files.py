@@ -1,11 +1,10 @@
-"""Writing results so that a kill loses nothing and a spreadsheet runs nothing."""
+"""Writing files so that a kill, a full disk or a second command loses nothing."""
 
-import csv
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -13,63 +12,54 @@ from retifuse.errors import RetifuseError
 
 StrPath = str | os.PathLike[str]
 
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 PARTIAL_SUFFIX = ".partial"
 LOCK_FILE = ".lock"
+
+
+def hidden_beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}{suffix}")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only once it is complete and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
-    try:
+    scratch = hidden_beside(path, PARTIAL_SUFFIX)
+    with _blaming(path, scratch):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            _sync_file(scratch)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_together(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder whose files move to the claimed `folder` once all are complete."""
+    with _scratch_folder(folder / PARTIAL_SUFFIX, folder) as scratch:
         yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+        for path in [path for path in scratch.rglob("*") if path.is_file()]:
+            target = folder / path.relative_to(scratch)
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder that becomes `path` once it is complete. Nothing is overwritten."""
-    if path.is_file() or any(path.glob("*")):
-        raise RetifuseError(f"{path} is in use. Choose a new or empty folder with -o.")
-    path = path.resolve()
-    scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        if path.exists():
-            path.rmdir()
-        scratch.rename(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-@contextmanager
-def exclusive(lock_file: Path, refusal: str) -> Iterator[None]:
-    """Keeps other processes out. The system frees the lock after a kill."""
-    from filelock import FileLock, Timeout  # slow to import, and often unneeded
-
-    try:
-        lock = FileLock(lock_file).acquire(blocking=False)
-    except Timeout:
-        raise RetifuseError(refusal) from None
-    with lock:
-        yield
-
-
-def sync_folder(folder: Path) -> None:
-    """Makes a new name in it outlast a power cut. Windows has no such call, and needs none."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    place = path.resolve()
+    with claimed_name(place):
+        if path.is_file() or any(path.glob("*")):
+            raise RetifuseError(f"{path} is in use. Choose a new or empty folder with -o.")
+        with _scratch_folder(hidden_beside(place, PARTIAL_SUFFIX), path) as scratch:
+            yield scratch
+            for file in scratch.iterdir():
+                _sync_file(file)
+            if place.exists():
+                place.rmdir()
+            scratch.rename(place)
+            sync_folder(place.parent)
 
 
 @contextmanager
@@ -88,21 +78,75 @@ def write_json(path: Path, content: object) -> None:
         stream.write("\n")
 
 
-def write_csv(stream: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
-    writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(map(_as_cell, columns))
-    for row in rows:
-        writer.writerow(_as_cell(row[column]) for column in columns)
+@contextmanager
+def claimed_folder(folder: Path) -> Iterator[None]:
+    """Keeps other commands from writing in it. The lock's file stays, and marks it as ours."""
+    with _locked(folder / LOCK_FILE, folder):
+        yield
 
 
-def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    with writing(path) as stream:
-        write_csv(stream, list(rows[0]), rows)
+@contextmanager
+def claimed_name(path: Path) -> Iterator[None]:
+    """Keeps other commands from writing this file or folder, and leaves no trace."""
+    lock_file = hidden_beside(path, LOCK_FILE)
+    with _locked(lock_file, path):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows it is open, and filelock deletes it
+                lock_file.unlink()
 
 
-def _as_cell(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, str) and value.startswith(FORMULA_STARTS):
-        return f"'{value}"
-    return value
+def sync_folder(folder: Path) -> None:
+    """Makes a new name in it outlast a power cut. Windows has no such call, and needs none."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _locked(lock_file: Path, subject: Path) -> Iterator[None]:
+    """The system frees the lock after a kill."""
+    from filelock import FileLock, Timeout  # slow to import, and often unneeded
+
+    with ExitStack() as stack:
+        with _blaming(subject, lock_file):
+            lock_file.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(lock_file).acquire(blocking=False))
+            except Timeout:
+                raise RetifuseError(
+                    f"Another command is writing to {subject}. Let it finish, or write elsewhere."
+                ) from None
+        yield
+
+
+@contextmanager
+def _scratch_folder(scratch: Path, subject: Path) -> Iterator[Path]:
+    shutil.rmtree(scratch, ignore_errors=True)  # what a kill left
+    with _blaming(subject, scratch):
+        scratch.mkdir()
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _blaming(path: Path, scratch: Path) -> Iterator[None]:
+    """A failed write names no file, or a hidden one that means nothing to the user."""
+    try:
+        yield
+    except OSError as error:
+        named = error.filename2 or error.filename
+        if error.errno and (not named or Path(str(named)).is_relative_to(scratch)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
+
+
+def _sync_file(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

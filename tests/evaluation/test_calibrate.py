@@ -74,8 +74,8 @@ def test_a_stored_run_answers_as_it_did(tmp_path, number, confidence):
 
 
 def test_a_model_of_format_1_gains_calibration_and_a_gate(site, tmp_path):
-    retifuse.calibrate(site, FORMAT_1, tmp_path)
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert manifest["format_version"] == 2
+    retifuse.calibrate(site, FORMAT_1, tmp_path / "ours")
+    manifest = json.loads((tmp_path / "ours" / "manifest.json").read_text())
+    assert manifest["format_version"] == 3
     assert "kind" in manifest["checks"]
     assert "non-commercial" in manifest["provenance"]["terms"][0]

@@ -172,7 +172,7 @@ def test_the_model_folder_stands_alone_and_names_no_file_or_patient(
         ("manifest.json", "{", "damaged"),
         ("manifest.json", '{"format_version": 99}', "Upgrade retifuse"),
         ("manifest.json", '{"format_version": 1}', "classes: Field required"),
-        ("model.onnx", "junk", "cannot be loaded"),
+        ("model.onnx", "junk", "model.onnx is damaged"),
     ],
 )
 def test_a_damaged_model_is_a_clear_error(oct_run, shell, tmp_path, file, content, message):
@@ -192,8 +192,9 @@ assert os.environ["ORT_DISABLE_TELEMETRY"] == "1" and "onnxruntime" not in sys.m
 print(len(retifuse.load(run).predict(data)), retifuse.audit(data).n)
 print(retifuse.evaluate(data, run, output).metrics["n"])
 retifuse.calibrate(data, run, output + "/ours").predict(data + "/CNV/CNV-0-1.png", heatmaps=output)
+from retifuse import *
 try:
-    retifuse.train(data, output)
+    train(data, output)
 except retifuse.RetifuseError as error:
     print(error)
 """
@@ -203,4 +204,4 @@ def test_all_but_training_works_without_pytorch(oct_data, oct_run, tmp_path):
     command = [sys.executable, "-c", WITHOUT_PYTORCH, oct_data, oct_run, tmp_path]
     counts, scored, refusal = subprocess.check_output(command, text=True).splitlines()
     assert (counts, scored) == ("80 80", "16")
-    assert 'pip install ".[train]"' in refusal
+    assert 'pip install "retifuse[train]"' in refusal

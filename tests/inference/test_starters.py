@@ -9,7 +9,7 @@ from PIL import Image
 
 import retifuse
 from retifuse.images.pixels import to_grey, to_rgb
-from retifuse.inference.manifest import STARTERS, STARTERS_FOLDER
+from retifuse.inference.folder import STARTERS, STARTERS_FOLDER
 
 PHOTO = np.asarray(Image.open(Path(__file__).parents[2] / "examples" / "fundus.jpg"))
 
@@ -67,5 +67,9 @@ def test_your_own_run_comes_before_a_starter_of_its_name(oct_run, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     (tmp_path / "oct").mkdir()  # a folder of images, say
     assert retifuse.info("oct").provenance.recipe["name"] == "oct"
-    shutil.copy(oct_run / "model" / "manifest.json", tmp_path / "oct")
+    shutil.copytree(oct_run / "model", tmp_path / "oct", dirs_exist_ok=True)
     assert retifuse.info("oct").provenance.recipe["name"] == "tiny"
+    assert retifuse.load().folders[0] == STARTERS_FOLDER / "oct"  # it was not asked for
+    (tmp_path / "oct" / "manifest.json").unlink()
+    with pytest.raises(retifuse.RetifuseError, match="json is missing"):
+        retifuse.load("oct")

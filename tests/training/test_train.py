@@ -140,7 +140,7 @@ def test_nothing_is_ever_overwritten(oct_data, oct_run, tiny_recipe, shell, tmp_
 
 
 def test_two_processes_cannot_share_a_run(oct_data, tiny_recipe, tmp_path):
-    with FileLock(tmp_path / ".lock"), pytest.raises(RetifuseError, match="Another process"):
+    with FileLock(tmp_path / ".lock"), pytest.raises(RetifuseError, match="Another command"):
         retifuse.train(oct_data, tmp_path, recipe=tiny_recipe)
 
 

@@ -78,6 +78,10 @@ def calibrate(
         float | None, typer.Option(help="The share of ok answers that may be wrong.")
     ] = None,
     sensitivity: Annotated[float | None, typer.Option(help="For referable DR, as 0.9.")] = None,
+    hold_out: Annotated[
+        float,
+        typer.Option(metavar="SHARE", help="Leave this share of the patients to evaluate on."),
+    ] = 0,
     overlap: Overlap = "exclude",
     **labels: Any,
 ) -> None:
@@ -89,6 +93,7 @@ def calibrate(
         split=split,
         error_rate=error_rate,
         sensitivity=sensitivity,
+        hold_out=hold_out,
         overlap=overlap,
         **labels,
     )

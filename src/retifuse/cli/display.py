@@ -60,7 +60,7 @@ def audit_text(audit: Audit) -> str:
 
 
 def metrics_text(metrics: Mapping[str, Any]) -> str:
-    from retifuse.evaluation.summary import SCREENING, headlines
+    from retifuse.evaluation.headlines import SCREENING, headlines
 
     counts = (
         f"Split {metrics['split']}: {metrics['n']} {metrics['by']}s, of which "
@@ -84,7 +84,7 @@ def metrics_text(metrics: Mapping[str, Any]) -> str:
 
 
 def comparison_text(rows: Sequence[Mapping[str, Any]], verdict: Sequence[str]) -> str:
-    from retifuse.evaluation.summary import with_interval
+    from retifuse.evaluation.headlines import with_interval
 
     lines = [
         [

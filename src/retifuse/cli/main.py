@@ -1,8 +1,10 @@
 """The entry point: messages to standard error, and no traceback for a user's mistake."""
 
+import errno
 import io
 import logging
 import sys
+import traceback
 import warnings
 
 from retifuse.cli.app import app
@@ -11,6 +13,13 @@ from retifuse.errors import RetifuseError
 from retifuse.progress import log
 
 COULD_NOT_RUN = 2
+_REMEDIES: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space, and repeat the command."),
+    **dict.fromkeys(
+        (errno.EACCES, errno.EPERM), "Check its rights, and that no other program has it open."
+    ),
+    errno.EROFS: "Choose a place that can be written to.",
+}
 
 
 class _Messages(logging.Handler):
@@ -31,9 +40,10 @@ def main() -> None:
         app(prog_name="retifuse")
     except RetifuseError as error:
         log.error("Error: %s", error)
-        sys.exit(COULD_NOT_RUN)
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        cause = error.strerror or error
-        log.error("Error: %s%s. Check the path, its rights and the free space.", place, cause)
-        sys.exit(COULD_NOT_RUN)
+        place = f"{error.filename2 or error.filename}: " if error.filename else ""
+        remedy = _REMEDIES.get(error.errno, "Check the path and its drive.")
+        log.error("Error: %s%s. %s", place, error.strerror or error, remedy)
+    except Exception:
+        traceback.print_exc()  # Python's own status, 1, would say that the work was done
+    sys.exit(COULD_NOT_RUN)

@@ -39,7 +39,7 @@ By = Annotated[
 ]
 Overlap = Annotated[
     Literal["exclude", "new-patients", "score"],
-    typer.Option(help="What to do with images and patient ids that the run trained on."),
+    typer.Option(help="What to do with images and patient ids that the model has learnt from."),
 ]
 ShowIds = Annotated[
     bool, typer.Option("--show-ids", help="Let the report show file names and whole pictures.")
@@ -52,24 +52,71 @@ _Column = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The heading of that column.", rich_help_panel="Label table"),
 ]
-_COLUMNS = [f"{role}_column" for role in ("image", "label", "patient", "eye", "split")]
+_OptionalColumn = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="The heading, or `none` to go without.", rich_help_panel="Label table"
+    ),
+]
+_Number = Annotated[int | None, typer.Option(help="In place of the recipe's.")]
+Command = Callable[..., None]
 
 
-def reads_labels(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds --map and the --*-column options, and passes them on as `class_map` and `columns`."""
+def shared(group: Callable[..., dict[str, Any]]) -> Callable[[Command], Command]:
+    """A decorator that gives a command the group's options, and passes on what that returns."""
+    added = inspect.signature(group).parameters
 
-    @functools.wraps(command)
-    def with_labels(class_map: list[str] | None, **options: Any) -> None:
-        columns = retifuse.Columns(*map(options.pop, _COLUMNS))
-        command(**options, class_map=parse_pairs("--map", class_map), columns=columns)
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**options: Any) -> None:
+            arguments = group(**{name: options.pop(name) for name in added})
+            command(**options, **arguments)
 
-    *own, _ = inspect.signature(command).parameters.values()
-    added = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)
-        for name, option in ({"class_map": _Map} | dict.fromkeys(_COLUMNS, _Column)).items()
-    ]
-    vars(with_labels)["__signature__"] = inspect.Signature([*own, *added])  # Typer reads this
-    return with_labels
+        own = inspect.signature(command).parameters.values()
+        parameters = [one for one in own if one.kind != one.VAR_KEYWORD] + [*added.values()]
+        vars(with_options)["__signature__"] = inspect.Signature(parameters)  # Typer reads this
+        return with_options
+
+    return decorate
+
+
+@shared
+def reads_labels(
+    class_map: _Map = None,
+    image_column: _Column = None,
+    label_column: _Column = None,
+    patient_column: _OptionalColumn = None,
+    eye_column: _OptionalColumn = None,
+    split_column: _OptionalColumn = None,
+) -> dict[str, Any]:
+    columns = retifuse.Columns(image_column, label_column, patient_column, eye_column, split_column)
+    return {"class_map": parse_pairs("--map", class_map), "columns": columns}
+
+
+@shared
+def trains(
+    epochs: _Number = None,
+    seed: _Number = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting of the recipe."),
+    ] = None,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="ImageNet weights, in place of the hub.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cuda, cuda:N, mps or cpu. By default the fastest.")
+    ] = None,
+    show_ids: ShowIds = False,
+) -> dict[str, Any]:
+    return {
+        "epochs": epochs,
+        "seed": seed,
+        "overrides": parse_settings(settings),
+        "weights": weights,
+        "device": device,
+        "show_ids": show_ids,
+    }
 
 
 def finish(*, with_faults: bool) -> NoReturn:

@@ -10,28 +10,17 @@ from retifuse.cli import display
 from retifuse.cli.options import (
     Data,
     Folder,
-    ShowIds,
     finish,
     parse_pairs,
-    parse_settings,
     reads_labels,
+    trains,
 )
 
 _RECIPES = "oct, fundus, oct-quick, fundus-quick, conv-vit, fundus-concat or FILE.toml."
-Number = Annotated[int | None, typer.Option(help="In place of the recipe's.")]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting of the recipe."),
-]
-Weights = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="ImageNet weights, in place of the hub.")
-]
-Device = Annotated[
-    str | None, typer.Option(help="cuda, cuda:N, mps or cpu. By default the fastest.")
-]
 
 
 @reads_labels
+@trains
 def train(
     data: Data,
     output: Annotated[
@@ -42,33 +31,16 @@ def train(
         str | None,
         typer.Option("--from", metavar="MODEL", help="Go on from this model, with its recipe."),
     ] = None,
-    epochs: Number = None,
-    seed: Number = None,
-    settings: Settings = None,
-    weights: Weights = None,
-    device: Device = None,
-    show_ids: ShowIds = False,
-    **labels: Any,
+    **options: Any,
 ) -> None:
     """Audit, split, train, calibrate and export. The same command resumes an interrupted run."""
-    run = retifuse.train(
-        data,
-        output,
-        recipe=recipe,
-        start_from=start_from,
-        epochs=epochs,
-        seed=seed,
-        overrides=parse_settings(settings),
-        weights=weights,
-        device=device,
-        show_ids=show_ids,
-        **labels,
-    )
+    run = retifuse.train(data, output, recipe=recipe, start_from=start_from, **options)
     display.show(display.table([("Model", run.model), ("Report", run.report)]))
     finish(with_faults=any(finding["kind"] == "unreadable" for finding in run.findings()))
 
 
 @reads_labels
+@trains
 def compare(
     data: Data,
     recipe: Annotated[str, typer.Option(help=_RECIPES)],
@@ -87,13 +59,7 @@ def compare(
         bool,
         typer.Option("--tune", help="Train every variant in full; by default they are frozen."),
     ] = False,
-    epochs: Number = None,
-    seed: Number = None,
-    settings: Settings = None,
-    weights: Weights = None,
-    device: Device = None,
-    show_ids: ShowIds = False,
-    **labels: Any,
+    **options: Any,
 ) -> None:
     """Find out whether fusion helps: the papers' experiments on your data. Resumes, like train."""
     result = retifuse.compare(
@@ -105,13 +71,7 @@ def compare(
         external_map=parse_pairs("--external-map", external_map),
         seeds=seeds,
         tune=tune,
-        epochs=epochs,
-        seed=seed,
-        overrides=parse_settings(settings),
-        weights=weights,
-        device=device,
-        show_ids=show_ids,
-        **labels,
+        **options,
     )
     display.show(display.comparison_text(result.rows, result.verdict))
     finish(with_faults=result.n_unreadable > 0)

@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
 
 from retifuse.arrays import Floats
 from retifuse.comparison.cost import Costs, total
@@ -14,17 +15,20 @@ from retifuse.comparison.outside import Outside
 from retifuse.comparison.scores import Truth, score_variants, vote
 from retifuse.comparison.trials import Stacked, Trials
 from retifuse.comparison.variants import Variant, list_variants, stream_pool
-from retifuse.comparison.writing import verdict, write_comparison
+from retifuse.comparison.verdict import verdict
+from retifuse.comparison.writing import write_comparison
+from retifuse.datasets.dataset import Dataset
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.tables import Columns
-from retifuse.errors import RetifuseError
+from retifuse.errors import RetifuseError, readable
 from retifuse.files import StrPath, write_json
+from retifuse.networks.specs import StreamSpec
 from retifuse.networks.streams import Stream
 from retifuse.progress import log
-from retifuse.training.hardware import choose_hardware, pick_device, reusing_freed_memory
-from retifuse.training.pipeline import trainable, with_shortcuts
-from retifuse.training.preparation import describe_split, prepare
-from retifuse.training.recipe import load_recipe
+from retifuse.training.hardware import choose_hardware, pick_device
+from retifuse.training.memory import managing_memory
+from retifuse.training.preparation import describe_split, prepare, trainable
+from retifuse.training.recipe import Recipe, load_recipe, with_shortcuts
 from retifuse.training.run import Run, digest_data
 from retifuse.training.run_report import count_parts
 
@@ -78,74 +82,91 @@ def compare(
     result = run.folder / RESULT_FILE
     if result.exists():
         log.info("%s is already finished", run.folder)
-        run.drop_checkpoint()
+    else:
+        plain = [spec.model_copy(update={"attention": False}) for spec in pool]
+        streams = [Stream(spec, plan.preprocessing.shape[:2], folder) for spec in plain]
+        study = _Study(plan, pool, streams, folder, where, seeds, tune, show_ids)
+        with run.claimed(plan, identity):
+            if not result.exists():  # by another command, meanwhile
+                write_json(result, asdict(_carry_out(study, run, dataset, classes, outside)))
+    run.drop_checkpoint()
+    with readable(result, "Delete it, and repeat the command to compare anew."):
         return Comparison(**json.loads(result.read_bytes()))
 
-    plain = [spec.model_copy(update={"attention": False}) for spec in pool]
-    streams = [Stream(spec, plan.preprocessing.shape[:2], folder) for spec in plain]
-    cnns = [at for at in range(len(plan.streams)) if streams[at].is_convolutional]
-    variants = list_variants(plan, pool, cnns)
-    with run.claimed(plan, identity):
-        examples, ledger = prepare(run, dataset, classes, plan)
-        notes, test = describe_split(run, ledger, plan), np.flatnonzero(ledger.splits == "test")
-        if not len(test):
-            run.abandon()
-            raise RetifuseError(f"{data} has no test split to compare on. Mark some rows as test.")
-        parts, scored = count_parts(examples, ledger), test
-        truth = Truth(
-            classes=classes,
-            targets=examples.targets[test],
-            groups=ledger.groups(test),
-            merging=np.eye(len(classes)),
+
+class _Study(NamedTuple):
+    recipe: Recipe
+    pool: Sequence[StreamSpec]
+    streams: Sequence[Stream]
+    weights: Path | None
+    device: torch.device
+    seeds: int
+    tune: bool
+    show_ids: bool
+
+
+def _carry_out(
+    study: _Study, run: Run, dataset: Dataset, classes: tuple[str, ...], outside: Outside | None
+) -> Comparison:
+    recipe, pool, streams = study.recipe, study.pool, study.streams
+    examples, ledger = prepare(run, dataset, classes, recipe)
+    notes, test = describe_split(run, ledger, recipe), np.flatnonzero(ledger.splits == "test")
+    if not len(test):
+        raise RetifuseError(
+            f"{dataset.source} has no test split to compare on. Mark some rows as test, or have "
+            "it split anew with --split-column none."
         )
-        if outside:
-            cache = run.checkpoint / "outside.npy"
-            images, usable, outside_truth = outside.prepare(
-                cache, plan.preprocessing, ledger, notes
-            )
-            scored = np.r_[test, len(examples.inputs) + usable]
-            examples = replace(examples, inputs=cast(Any, Stacked(examples.inputs, images)))
-        trials = Trials(
-            recipe=plan,
-            pool=pool,
-            streams=streams,
-            examples=examples,
-            scored=scored,
-            hardware=choose_hardware(where, plan.training.precision, streams[0], examples),
-            weights=folder,
-            tune=tune,
-            folder=run.checkpoint,
-        )
-        with reusing_freed_memory():
-            answers = _answers(trials, variants, seeds)
-            rows = _described(variants, Costs(plan, pool, streams, len(classes)))
-        own = answers[:, :, : len(test)]
-        for row, figures in zip(rows, score_variants(own, truth), strict=True):
-            row |= figures
-        if outside:
-            theirs = score_variants(answers[:, :, len(test) :], outside_truth)
-            for row, figures in zip(rows, theirs, strict=True):
-                row |= {f"external_{key}": value for key, value in figures.items()}
-        findings = [finding["kind"] for finding in run.findings()]
-        write_comparison(
-            run.folder,
-            rows,
-            own[:, 0].argmax(axis=-1),
-            [dataset.samples[at] for at in test],
-            plan,
-            findings,
-            classes=classes,
-            parts=parts,
-            notes=notes,
-            tune=tune,
-            seeds=seeds,
-            show_ids=show_ids,
-        )
-        unreadable = findings.count("unreadable")
-        comparison = Comparison(rows=rows, verdict=verdict(rows), n_unreadable=unreadable)
-        write_json(result, asdict(comparison))
-    run.drop_checkpoint()
-    return comparison
+    parts, scored = count_parts(examples, ledger), test
+    truth = Truth(
+        classes=classes,
+        targets=examples.targets[test],
+        groups=ledger.groups(test),
+        merging=np.eye(len(classes)),
+    )
+    if outside:
+        cache = run.checkpoint / "outside.npy"
+        images, usable, outside_truth = outside.prepare(cache, recipe.preprocessing, ledger, notes)
+        scored = np.r_[test, len(examples.inputs) + usable]
+        examples = replace(examples, inputs=cast(Any, Stacked(examples.inputs, images)))
+    trials = Trials(
+        recipe=recipe,
+        pool=pool,
+        streams=streams,
+        examples=examples,
+        scored=scored,
+        hardware=choose_hardware(study.device, recipe.training.precision, streams[0], examples),
+        weights=study.weights,
+        tune=study.tune,
+        folder=run.checkpoint,
+    )
+    cnns = [at for at in range(len(recipe.streams)) if streams[at].is_convolutional]
+    variants = list_variants(recipe, pool, cnns)
+    with managing_memory():
+        answers = _answers(trials, variants, study.seeds)
+        rows = _described(variants, Costs(recipe, pool, streams, len(classes)))
+    own = answers[:, :, : len(test)]
+    for row, figures in zip(rows, score_variants(own, truth), strict=True):
+        row |= figures
+    if outside:
+        theirs = score_variants(answers[:, :, len(test) :], outside_truth)
+        for row, figures in zip(rows, theirs, strict=True):
+            row |= {f"external_{key}": value for key, value in figures.items()}
+    findings = [finding["kind"] for finding in run.findings()]
+    write_comparison(
+        run.folder,
+        rows,
+        own[:, 0].argmax(axis=-1),
+        [dataset.samples[at] for at in test],
+        recipe,
+        findings,
+        classes=classes,
+        parts=parts,
+        notes=notes,
+        tune=study.tune,
+        seeds=study.seeds,
+        show_ids=study.show_ids,
+    )
+    return Comparison(rows=rows, verdict=verdict(rows), n_unreadable=findings.count("unreadable"))
 
 
 def _answers(trials: Trials, variants: Sequence[Variant], seeds: int) -> Floats:

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from retifuse.arrays import Indices
 from retifuse.comparison.scores import Truth
-from retifuse.datasets.duplicates import Appearances, copy_groups
+from retifuse.datasets.duplicates import copy_groups
 from retifuse.datasets.labels import ClassMap
 from retifuse.datasets.ledger import Ledger
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.splits import inseparable_groups
 from retifuse.errors import RetifuseError
+from retifuse.evaluation.history import History
 from retifuse.evaluation.selection import choose_split
 from retifuse.evaluation.truth import in_model_classes, merged_classes
 from retifuse.files import StrPath
@@ -40,14 +41,10 @@ class Outside:
     ) -> tuple[NDArray[Any], Indices, Truth]:
         """The images, which of them to score, and the truth of those."""
         seen = fill_cache(path, self.dataset, settings)
-        copies = copy_groups(Appearances.joined([seen.appearances, ledger.appearances]))
-        own, runs = np.split(copies, [len(seen.samples)])
+        own = copy_groups(seen.appearances)
         is_usable = np.array([facts.frames == 1 for facts in seen.facts])
-        was_used = np.isin(ledger.splits, ["train", "val"])
-        is_known = np.isin(own, runs[was_used]) | ledger.knows(
-            [s.patient for s in seen.samples], was_used
-        )
-        rows = np.flatnonzero(is_usable & ~is_known)
+        trained, tuned = History(ledger).look_up(seen.appearances, seen.patients)
+        rows = np.flatnonzero(is_usable & ~np.any(trained | tuned, axis=0))
         if not len(rows):
             raise RetifuseError(f"{self.dataset.source} has no single, readable image that is new.")
         if left_out := len(own) - len(rows):

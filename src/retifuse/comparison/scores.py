@@ -1,14 +1,17 @@
 """The figures of each variant, and paired intervals on its difference from the full model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from retifuse.arrays import Floats, Indices
 from retifuse.evaluation.intervals import RESAMPLES, resampled_weights
 from retifuse.evaluation.metrics import Key, Scorer
+
+Rows = Sequence[Mapping[str, Any]]  # as in comparison.csv
 
 REFERENCE = "reference"
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
@@ -63,6 +66,7 @@ def _paired(
 ) -> dict[str, object]:
     low, high = np.percentile(own, [2.5, 97.5]).tolist()
     least, most = np.percentile(own - theirs, [2.5, 97.5]).round(9).tolist()
+    finding = BETTER if least > 0 else WORSE if most < 0 else UNCLEAR
     return {
         "balanced_accuracy": float(by_seed.mean()),
         "balanced_accuracy_low": low,
@@ -71,13 +75,7 @@ def _paired(
         "difference": float(by_seed.mean() - reference.mean()),
         "difference_low": least,
         "difference_high": most,
-        "verdict": REFERENCE
-        if is_reference
-        else BETTER
-        if least > 0
-        else WORSE
-        if most < 0
-        else UNCLEAR,
+        "verdict": REFERENCE if is_reference else finding,
     }
 
 

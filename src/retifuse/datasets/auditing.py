@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +17,7 @@ from retifuse.datasets.shortcuts import describe_shortcuts
 from retifuse.datasets.splits import inseparable_groups
 from retifuse.datasets.survey import Survey, survey
 from retifuse.datasets.tables import Columns
-from retifuse.files import StrPath, write_json
+from retifuse.files import StrPath, claimed_name, write_json
 
 IMBALANCE = 3  # the largest class is this many times the smallest
 
@@ -58,10 +59,11 @@ def audit(
 ) -> Audit:
     """Read every image of `data`, and write the result as JSON to `output` if that is given."""
     dataset, classes = derive_classes(load_dataset(data, columns), ClassMap(class_map), DR_GRADES)
-    seen = survey(dataset.samples)
-    result = audit_survey(dataset, classes, seen, copy_groups(seen.appearances))
-    if output:
-        write_json(Path(output), result.as_dict())
+    with claimed_name(Path(output)) if output else nullcontext():
+        seen = survey(dataset.samples)
+        result = audit_survey(dataset, classes, seen, copy_groups(seen.appearances))
+        if output:
+            write_json(Path(output), result.as_dict())
     return result
 
 

@@ -1,5 +1,6 @@
 """Finding copies among many images without comparing every pair."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -9,14 +10,17 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from retifuse.arrays import Indices
+from retifuse.arrays import Indices, Mask
 from retifuse.datasets.fingerprints import LENGTH, Fingerprints, similarity
 
 # B-scans of different eyes are more alike than photographs are; docs/audit.md has the margins.
 COLOUR_THRESHOLD = 0.70
 GREY_THRESHOLD = 0.85
 
-_CODE_BITS = 512
+Codes = NDArray[np.uint8]
+CODE_BYTES = 64
+
+_CODE_BITS = 8 * CODE_BYTES
 _MAX_DIFFERING_BITS = 170  # a cosine of 0.7 flips 130 of them, give or take 10
 _SORTINGS = 96
 _NEIGHBOURS = 12
@@ -29,7 +33,11 @@ class Appearances:
 
     digests: NDArray[np.uint8]  # of the decoded pixels
     fingerprints: Fingerprints
-    is_colour: NDArray[np.bool_]
+    is_colour: Mask
+
+    @property
+    def is_read(self) -> Mask:
+        return np.asarray(self.digests.any(axis=1))
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -39,13 +47,13 @@ class Appearances:
 def copy_groups(images: Appearances) -> Indices:
     """A number for each image, shared by exact and near copies."""
     count = len(images.digests)
-    read = np.flatnonzero(images.digests.any(axis=1))
+    read = np.flatnonzero(images.is_read)
     _, firsts, same_as = np.unique(
         images.digests[read], axis=0, return_index=True, return_inverse=True
     )
     distinct = read[firsts]
     links = [np.column_stack([read, distinct[same_as.ravel()]])]
-    candidates = distinct[_candidate_pairs(_codes(images.fingerprints, distinct))]
+    candidates = distinct[_candidate_pairs(codes_of(images.fingerprints, distinct))]
     for pairs in _chunks(candidates):
         first, second = pairs.T
         both_colour = images.is_colour[first] & images.is_colour[second]
@@ -61,23 +69,41 @@ def linked_groups(count: int, links: Indices) -> Indices:
     return np.asarray(connected_components(graph, directed=False)[1], np.intp)
 
 
-def _codes(fingerprints: Fingerprints, rows: Indices) -> NDArray[np.bool_]:
+def matching_codes(images: Appearances, known: Codes) -> Mask:
+    """Which images are copies of those that had these codes. Coarser than `copy_groups`."""
+    matches, read = np.zeros(len(images.digests), bool), np.flatnonzero(images.is_read)
+    if not len(known):
+        return matches
+    own, same_as = np.unique(codes_of(images.fingerprints, read), axis=0, return_inverse=True)
+    codes = np.r_[own, np.unique(known, axis=0)]
+    first, second = _candidate_pairs(codes).T
+    across = (first < len(own)) & (second >= len(own))
+    first, second = first[across], second[across]
+    nearest = np.full(len(own), _CODE_BITS)
+    np.minimum.at(nearest, first, np.bitwise_count(codes[first] ^ codes[second]).sum(1, np.intp))
+    thresholds = np.where(images.is_colour[read], COLOUR_THRESHOLD, GREY_THRESHOLD)
+    matches[read] = np.cos(np.pi * nearest[same_as.ravel()] / _CODE_BITS) >= thresholds
+    return matches
+
+
+def codes_of(fingerprints: Fingerprints, rows: Indices) -> Codes:
     """Signs of random projections: two codes differ in proportion to their images' angle."""
-    planes = np.random.default_rng(0).standard_normal((LENGTH, _CODE_BITS), np.float32)
-    codes = np.empty((len(rows), _CODE_BITS), bool)
+    # Codes are stored, and NumPy does not promise the same random numbers in each release.
+    noise = np.frombuffer(hashlib.shake_256(b"retifuse").digest(LENGTH * _CODE_BITS), np.int8)
+    planes = noise.reshape(LENGTH, _CODE_BITS) + np.float32(0.5)
+    codes = np.empty((len(rows), CODE_BYTES), np.uint8)
     for chunk in _chunks(np.arange(len(rows))):
-        codes[chunk] = fingerprints[rows[chunk]].astype(np.float32) @ planes > 0
+        codes[chunk] = np.packbits(fingerprints[rows[chunk]].astype(np.float32) @ planes > 0, 1)
     return codes
 
 
-def _candidate_pairs(codes: NDArray[np.bool_]) -> Indices:
+def _candidate_pairs(codes: Codes) -> Indices:
     """Sort by many random choices of bits. Copies land close together in some of the orders."""
-    count = len(codes)
-    words = np.packbits(codes, axis=1).view(np.uint64)
+    count, words, all_bits = len(codes), codes.view(np.uint64), np.unpackbits(codes, axis=1)
     random = np.random.default_rng(0)
     found = [np.empty(0, np.intp)]
     for _ in range(_SORTINGS):
-        bits = np.take(codes, random.choice(_CODE_BITS, 32, replace=False), axis=1)
+        bits = np.take(all_bits, random.choice(_CODE_BITS, 32, replace=False), axis=1)
         order = np.argsort(np.packbits(bits, axis=1).view(">u4").ravel(), kind="stable")
         ordered = words[order]
         for gap in range(1, min(_NEIGHBOURS + 1, count)):

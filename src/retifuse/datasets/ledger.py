@@ -1,6 +1,5 @@
 """A run's record of the images it was given and the part that each one played."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from retifuse.arrays import Indices
 from retifuse.datasets.duplicates import Appearances
 from retifuse.datasets.splits import inseparable_groups
+from retifuse.errors import readable
 from retifuse.files import replacing
 
 LEDGER_FILE = "ledger.npz"
@@ -27,18 +27,14 @@ class Ledger:
         copies = np.unique(self.appearances.digests[rows], axis=0, return_inverse=True)[1]
         return inseparable_groups(self.patients[rows].tolist(), copies)
 
-    def knows(self, patients: Sequence[str], among: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Which of these patients the chosen images are of."""
-        known = np.setdiff1d(np.strings.lower(self.patients[among]), [""])
-        return np.isin(np.strings.lower(np.array(patients, str)), known)
-
     def save(self, run: Path) -> None:
         with replacing(run / LEDGER_FILE) as scratch, scratch.open("wb") as file:
             np.savez(file, splits=self.splits, patients=self.patients, **vars(self.appearances))
 
     @classmethod
     def load(cls, run: Path) -> Self:
-        with np.load(run / LEDGER_FILE, allow_pickle=False) as file:
+        path, remedy = run / LEDGER_FILE, "Restore it: without it no overlap can be checked."
+        with readable(path, remedy), np.load(path, allow_pickle=False) as file:
             arrays = dict(file)
-        splits, patients = arrays.pop("splits"), arrays.pop("patients")
-        return cls(splits=splits, patients=patients, appearances=Appearances(**arrays))
+            splits, patients = arrays.pop("splits"), arrays.pop("patients")
+            return cls(splits=splits, patients=patients, appearances=Appearances(**arrays))

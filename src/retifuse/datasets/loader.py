@@ -6,7 +6,7 @@ from pathlib import Path
 from retifuse.datasets.dataset import Dataset
 from retifuse.datasets.from_folders import from_folders
 from retifuse.datasets.from_tables import from_public_tables, from_table
-from retifuse.datasets.tables import TABLE_SUFFIXES, Columns, NoHeaderError
+from retifuse.datasets.tables import TABLE_SUFFIXES, Columns, NoHeaderError, holds_predictions
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath
 from retifuse.images.discovery import is_clutter, subfolders
@@ -24,7 +24,7 @@ def load_dataset(data: StrPath, columns: Columns | None = None) -> Dataset:
     elif not source.exists():
         raise RetifuseError(f"{source} does not exist. Name a folder of images or a label table.")
     elif source.suffix.casefold() in TABLE_SUFFIXES:
-        if not columns.label and _holds_predictions(source):
+        if not columns.label and holds_predictions(source):
             raise RetifuseError(
                 f"{source} holds a model's answers, which are no truth. Name the column to take "
                 "with --label-column."
@@ -60,7 +60,7 @@ def _from_directory(source: Path, columns: Columns) -> Dataset:
     datasets, refusals = [], []
     for path in tables:
         try:
-            datasets += [] if _holds_predictions(path) else [from_table(path, columns)]
+            datasets += [] if holds_predictions(path) else [from_table(path, columns)]
         except NoHeaderError as error:
             refusals += [] if path.suffix == ".txt" and not _is_named_labels(path) else [error]
     if datasets:
@@ -76,12 +76,6 @@ def _from_directory(source: Path, columns: Columns) -> Dataset:
 
 def _is_named_labels(path: Path) -> bool:
     return path.stem.casefold() == "labels"
-
-
-def _holds_predictions(path: Path) -> bool:
-    """A model's own answers have `file` and `label` columns too, and are no truth."""
-    with path.open("rb") as file:
-        return b"confidence" in (head := file.readline(200)) and b"status" in head
 
 
 def _only(datasets: list[Dataset]) -> Dataset:

@@ -8,9 +8,10 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from retifuse.arrays import Indices
+from retifuse.arrays import Indices, Mask
 from retifuse.datasets.dataset import SPLITS, Sample
 from retifuse.datasets.duplicates import linked_groups
+from retifuse.datasets.kinship import guess_kin
 from retifuse.settings import Settings
 
 # What a split can say of an image besides train, val and test.
@@ -34,26 +35,37 @@ class SplitSettings(Settings):
 
 
 def assign_splits(
-    samples: Sequence[Sample], copies: Indices, settings: SplitSettings, seed: int
+    samples: Sequence[Sample],
+    copies: Indices,
+    settings: SplitSettings,
+    seed: int,
+    learnt: Mask | None = None,
 ) -> list[str]:
-    """Each sample's split, or why it is not used. A given split is obeyed, less its leaks."""
-    random = np.random.default_rng(seed)
-    patients = [sample.patient if settings.by == "patient" else "" for sample in samples]
-    groups = inseparable_groups(patients, copies)
+    """Each sample's split, or why it is not used. A given split is obeyed, less its leaks.
+
+    What the network has `learnt` already stays in training, if that leaves enough to validate on.
+    """
+    random, by_patient = np.random.default_rng(seed), settings.by == "patient"
+    groups = inseparable_groups([s.patient if by_patient else "" for s in samples], copies)
+    hands = inseparable_groups(guess_kin(samples), groups) if by_patient else groups
     labels = np.unique([sample.label for sample in samples], return_inverse=True)[1]
     splits = np.array([sample.split for sample in samples], dtype=object)
     given = set(splits)
 
+    def deal_out(pool: Mask, names: Sequence[str]) -> None:
+        shares = {name: getattr(settings, name) for name in names}
+        pinned = None if learnt is None else learnt[pool]
+        splits[pool] = deal(hands[pool], labels[pool], shares, random, pinned)
+        if pinned is not None and "val" not in splits[pool]:
+            splits[pool] = deal(hands[pool], labels[pool], shares, random)
+
     if given == {""}:
-        shares = {name: getattr(settings, name) for name in SPLITS}
-        splits = _deal(groups, labels, shares, random)
+        deal_out(splits == "", SPLITS)
     else:
         for kept, yielding in (("test", "val"), ("test", "train"), ("val", "train")):
             splits[(splits == yielding) & np.isin(groups, groups[splits == kept])] = LEAKING
         if not (splits == "val").any():
-            pool = splits == "train"
-            shares = {"train": settings.train, "val": settings.val}
-            splits[pool] = _deal(groups[pool], labels[pool], shares, random)
+            deal_out(splits == "train", ("train", "val"))
 
     if settings.undersample:
         for name in SPLITS:
@@ -74,10 +86,17 @@ def inseparable_groups(patients: Sequence[str], copies: Indices) -> Indices:
     return linked_groups(len(patients), np.array(links, np.intp).reshape(-1, 2))
 
 
-def _deal(
-    groups: Indices, labels: Indices, shares: Mapping[str, float], random: np.random.Generator
+def deal(
+    groups: Indices,
+    labels: Indices,
+    shares: Mapping[str, float],
+    random: np.random.Generator,
+    pinned: Mask | None = None,
 ) -> np.ndarray:
-    """Deal out whole groups, each to the split that is furthest behind in the group's classes."""
+    """Deal out whole groups, each to the split that is furthest behind in the group's classes.
+
+    The groups of `pinned` samples go to the first split.
+    """
     names = [name for name, share in shares.items() if share > 0]
     weights = np.array([shares[name] for name in names])
     members = defaultdict(list)
@@ -87,11 +106,13 @@ def _deal(
     class_count = labels.max(initial=0) + 1
     dealt = np.zeros((len(names), class_count))
     splits = np.empty(len(groups), dtype=object)
-    for turn in random.permutation(len(hands)):
+    is_free = [pinned is None or not pinned[hand].any() for hand in hands]
+    for turn in sorted(random.permutation(len(hands)).tolist(), key=is_free.__getitem__):
         counts = np.bincount(labels[hands[turn]], minlength=class_count)
         # A split that still lacks the class comes first, so that rare classes reach all of them.
         lacking = np.flatnonzero(dealt[:, counts.argmax()] == 0)
         choice = lacking[0] if len(lacking) else np.argmin((dealt + counts / 2) @ counts / weights)
+        choice = choice if is_free[turn] else 0
         dealt[choice] += counts
         splits[hands[turn]] = names[choice]
     return splits

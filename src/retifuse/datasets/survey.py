@@ -33,6 +33,10 @@ class Survey:
     appearances: Appearances
 
     @property
+    def patients(self) -> list[str]:
+        return [sample.patient for sample in self.samples]
+
+    @property
     def readable(self) -> Indices:
         return np.flatnonzero([not facts.error for facts in self.facts])
 

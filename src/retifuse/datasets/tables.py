@@ -81,6 +81,19 @@ def read_table(path: Path, columns: Columns) -> list[Row]:
     return rows
 
 
+def holds_predictions(path: Path) -> bool:
+    """A model's own answers have `file` and `label` columns too, and are no truth."""
+    with path.open("rb") as file:
+        return b"confidence" in (head := file.readline(200)) and b"status" in head
+
+
+def is_label_table(path: Path) -> bool:
+    try:
+        return not holds_predictions(path) and bool(read_table(path, Columns()))
+    except RetifuseError as error:
+        return not isinstance(error, NoHeaderError)
+
+
 def read_name_grade_lines(path: Path) -> list[Row]:
     """A table without a header, of lines such as `007-0004-000.jpg 0`."""
     rows = []

@@ -5,17 +5,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from pydantic import ValidationError
 
+from retifuse.datasets.exposure import Exposure
+from retifuse.datasets.kinship import guess_kin
 from retifuse.datasets.labels import ClassMap, labels_of
 from retifuse.datasets.loader import load_dataset
+from retifuse.datasets.splits import deal, inseparable_groups
 from retifuse.datasets.tables import Columns
 from retifuse.errors import RetifuseError
-from retifuse.evaluation.selection import EVERYTHING, Overlap, choose_split, select
+from retifuse.evaluation.selection import EVERYTHING, Overlap, Selection, choose_split, select
 from retifuse.evaluation.trust import fit_trust
 from retifuse.evaluation.truth import in_model_classes
 from retifuse.files import StrPath, new_folder
-from retifuse.inference.manifest import CARD_FILE, TrustSettings
+from retifuse.inference.folder import CARD_FILE
+from retifuse.inference.manifest import TrustSettings
 from retifuse.inference.model import Model
 from retifuse.progress import log
 from retifuse.settings import describe_invalid
@@ -31,6 +36,7 @@ def calibrate(
     split: str | None = None,
     error_rate: float | None = None,
     sensitivity: float | None = None,
+    hold_out: float = 0,
     class_map: Mapping[str, str] | None = None,
     overlap: Overlap = "exclude",
     columns: Columns | None = None,
@@ -38,9 +44,12 @@ def calibrate(
     """Write a copy of the model, fitted to these images, to the new folder `output`.
 
     It takes the validation split, else all but the test split. The aims default to the model's.
+    `hold_out` is the share of those patients to leave for `evaluate`.
     """
     model = model if isinstance(model, Model) else Model(model)
     aims = _aims(model, {"error_rate": error_rate, "sensitivity": sensitivity})
+    if not 0 <= hold_out < 1:
+        raise RetifuseError(f"The share to hold out is {hold_out}. Give one such as 0.5.")
     with new_folder(Path(output)) as scratch:
         dataset, rename = load_dataset(data, columns), ClassMap(class_map)
         rename.check_sources(list(labels_of(dataset)))
@@ -53,7 +62,9 @@ def calibrate(
         split = choose_split(dataset, split) if split else "val" if has_val else None
         targets = dict(zip(model.classes, model.classes, strict=True))
         dataset, _ = in_model_classes(dataset, split or EVERYTHING, targets, rename)
-        selection = select(dataset.samples, model, split, overlap, own_default="val")
+        selection = select(dataset.samples, model, split, overlap, to_calibrate=True)
+        if hold_out:
+            _hold_out(selection, hold_out)
         if len(selection.samples) < FEWEST_IMAGES:
             raise RetifuseError(
                 f"Calibrating needs at least {FEWEST_IMAGES} labelled images, and a few hundred do "
@@ -69,7 +80,19 @@ def calibrate(
             notice = "This copy has been calibrated anew; the card describes the original.\n\n"
             text = card.read_text(encoding="utf-8").removeprefix(notice)
             card.write_text(notice + text, encoding="utf-8")
+        seen, rows = selection.seen, np.flatnonzero(selection.chosen)
+        own = Exposure.of(seen.appearances, rows, seen.patients, trained=False)
+        (selection.history.passed_on() + own).save(Path(output))
     return Model(output)
+
+
+def _hold_out(selection: Selection, share: float) -> None:
+    samples = selection.samples
+    labels = np.unique([sample.label for sample in samples], return_inverse=True)[1]
+    groups = inseparable_groups(guess_kin(samples), selection.groups)
+    parts = deal(groups, labels, {"val": 1 - share, "test": share}, np.random.default_rng(0))
+    selection.chosen[np.flatnonzero(selection.chosen)[parts == "test"]] = False
+    log.info("%d images are held out; `evaluate` will score those", np.sum(parts == "test"))
 
 
 def _aims(model: Model, changes: Mapping[str, float | None]) -> TrustSettings:

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from retifuse.datasets.auditing import audit_survey
 from retifuse.datasets.dataset import Sample, list_some
@@ -14,19 +13,21 @@ from retifuse.datasets.labels import ClassMap
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.tables import Columns
 from retifuse.errors import RetifuseError
+from retifuse.evaluation.answering import answer_samples
 from retifuse.evaluation.model_report import ModelReport
+from retifuse.evaluation.report import REPORT_FILE
 from retifuse.evaluation.scoring import Answers
 from retifuse.evaluation.selection import Overlap, Selection, choose_split, select
 from retifuse.evaluation.truth import in_model_classes, merged_classes
-from retifuse.files import LOCK_FILE, StrPath, exclusive, write_json, write_table
-from retifuse.inference.judging import judge
-from retifuse.inference.manifest import MANIFEST_FILE, RUN_FILE, Manifest
+from retifuse.files import LOCK_FILE, StrPath, claimed_folder, replacing_together, write_json
+from retifuse.inference.folder import MANIFEST_FILE, RUN_FILE, model_version
 from retifuse.inference.model import Model
 from retifuse.inference.patients import Unit, check_unit
-from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
-from retifuse.inference.volumes import summarise_volume
+from retifuse.inference.predictions import Prediction
 from retifuse.progress import log
+from retifuse.spreadsheets import write_table
 
+PREDICTIONS_FILE, METRICS_FILE = "predictions.csv", "metrics.json"
 MOST_BREAKDOWN_VALUES = 50
 
 
@@ -53,7 +54,7 @@ def evaluate(
 ) -> Evaluation:
     """Score the test split, or everything if there is none; write the results to `output`.
 
-    `class_map` renames or merges classes and labels. Images and patients that the run trained on
+    `class_map` renames or merges classes and labels. Images and patients that the model learnt from
     are left out and counted, unless `overlap` says otherwise. `by` scores eyes or patients in
     place of images. `breakdown` names columns of the label table to give figures for.
     """
@@ -67,61 +68,69 @@ def evaluate(
     dataset, n_left_out = in_model_classes(dataset, split, targets, merge)
     _check_breakdown(dataset.samples, breakdown)
 
-    selection = select(dataset.samples, model, split, overlap)
-    _add_notes(selection, model, n_left_out, by, is_mapped=bool(class_map))
-    images = answer_samples(model, selection.samples, selection.groups, targets)
-    answers = images.summed_up(by)
-    metrics = answers.metrics(prevalence) | {
-        "n_excluded": selection.n_excluded,
-        "n_seen_in_training": selection.n_seen,
-        "by": by,
-        "breakdown": {
-            column: {
-                value: images.only(rows).summed_up(by).metrics(prevalence)
-                for value, rows in _by_value(selection.samples, at).items()
-            }
-            for at, column in enumerate(breakdown)
-        },
-        "split": selection.split,
-        "map": dict(class_map or {}),
-        "notes": selection.notes,
-    }
-    if output:
-        with exclusive(Path(output, LOCK_FILE), f"Another command is writing to {output}."):
-            write_table(Path(output, "predictions.csv"), answers.as_table())
-            write_json(Path(output, "metrics.json"), metrics)
+    with claimed_folder(Path(output)) if output else nullcontext():
+        selection = select(dataset.samples, model, split, overlap)
+        samples = selection.samples
+        _add_notes(selection, model, n_left_out, by, is_mapped=bool(class_map))
+        images = answer_samples(model, samples, selection.groups, targets)
+        answers = images.summed_up(by)
+        metrics = answers.metrics(prevalence) | {
+            "n_excluded": selection.n_excluded,
+            "n_seen_in_training": selection.n_seen,
+            "by": by,
+            "breakdown": {
+                column: {
+                    value: images.only(rows).summed_up(by).metrics(prevalence)
+                    for value, rows in _by_value(samples, at).items()
+                }
+                for at, column in enumerate(breakdown)
+            },
+            "model": model_version(model.folder),
+            "split": selection.split,
+            "map": dict(class_map or {}),
+            "notes": selection.notes,
+        }
+        if output:
             audit = audit_survey(dataset, answers.classes, selection.seen, selection.copies)
-            parts = {selection.split: [answers.truth.count(name) for name in answers.classes]}
-            report = ModelReport(Path(output), model, answers, selection.samples, show_ids=show_ids)
-            report.write(
-                "evaluation.html", metrics, [one.kind for one in audit.findings], parts=parts
-            )
+            findings = [finding.kind for finding in audit.findings]
+            _write(Path(output), model, answers, samples, metrics, findings, show_ids=show_ids)
     return Evaluation(metrics=metrics, predictions=answers.rows, truth=answers.truth)
 
 
-def answer_samples(
-    model: Model, samples: Sequence[Sample], groups: np.ndarray, targets: Mapping[str, str]
-) -> Answers:
-    """One row for each sample. `targets` gives each of the model's classes its merged class."""
-    classes = tuple(dict.fromkeys(targets.values()))
-    files = model.predict_each([sample.path for sample in samples])
-    rows = [
-        _one_answer(sample, [_merged(row, targets, model.manifest) for row in rows], classes)
-        for sample, rows in zip(samples, files, strict=True)
-    ]
-    return Answers(classes=classes, rows=rows, truth=[s.label for s in samples], groups=groups)
+def _write(
+    folder: Path,
+    model: Model,
+    answers: Answers,
+    samples: Sequence[Sample],
+    metrics: Mapping[str, Any],
+    findings: Sequence[str],
+    *,
+    show_ids: bool,
+) -> None:
+    """As one set, so that a failure leaves no new table beside an old report."""
+    with replacing_together(folder) as scratch:
+        write_table(scratch / PREDICTIONS_FILE, answers.as_table())
+        write_json(scratch / METRICS_FILE, metrics)
+        parts = {metrics["split"]: [answers.truth.count(name) for name in answers.classes]}
+        report = ModelReport(scratch, model, answers, samples, show_ids=show_ids)
+        report.write("evaluation.html", metrics, findings, parts=parts)
+    for name in report.omitted:  # an earlier report may have had them
+        (folder / name).unlink(missing_ok=True)
 
 
 def _check_options(output: StrPath | None, by: str, prevalence: float | None) -> None:
     check_unit(by)
     if prevalence is not None and not 0 < prevalence < 1:
         raise RetifuseError(f"The prevalence is {prevalence}. Give a share, such as 0.08 for 8 %.")
-    if output and (
-        Path(output).is_file() or any(Path(output, n).exists() for n in (RUN_FILE, MANIFEST_FILE))
-    ):
-        raise RetifuseError(
-            f"{output} is a file, a run or a model. Give the results a folder of their own."
-        )
+    if not output:
+        return
+    remedy = "Give the results a folder of their own."
+    if Path(output).is_file() or any(Path(output, n).exists() for n in (RUN_FILE, MANIFEST_FILE)):
+        raise RetifuseError(f"{output} is a file, a run or a model. {remedy}")
+    is_ours = any(Path(output, name).exists() for name in (LOCK_FILE, METRICS_FILE))
+    for name in () if is_ours else (PREDICTIONS_FILE, REPORT_FILE):
+        if Path(output, name).exists():
+            raise RetifuseError(f"{Path(output, name)} would be overwritten. {remedy}")
 
 
 def _check_breakdown(samples: Sequence[Sample], columns: Sequence[str]) -> None:
@@ -157,29 +166,3 @@ def _add_notes(
         notes.append(f"{alone} images are of no known {by}, so each counts as one.")
     for note in notes:
         log.warning("%s", note)
-
-
-def _merged(row: Prediction, targets: Mapping[str, str], manifest: Manifest) -> Prediction:
-    if row.label is None or all(name == target for name, target in targets.items()):
-        return row
-    sums: dict[str, float] = {}
-    for name, target in targets.items():
-        sums[target] = sums.get(target, 0) + row.probabilities[name]
-    return judge(row, tuple(sums), np.array(list(sums.values())), manifest)
-
-
-def _one_answer(sample: Sample, rows: list[Prediction], classes: Sequence[str]) -> Prediction:
-    """A label belongs to a whole file, so a volume is judged by its summary."""
-    summaries = [row for row in rows if row.frame == WHOLE_VOLUME]
-    if len(rows) == 1:
-        answer = rows[0]
-    elif len(summaries) == 1 and rows[-1] is summaries[0] and _is_one_series(rows):
-        answer = summarise_volume(rows[:-1], classes)
-    else:
-        reason = "several scans share one label; export and label each on its own"
-        answer = Prediction(file=sample.name, status="error", reason=reason)
-    return replace(answer, file=sample.name, patient=sample.patient, eye=sample.eye or answer.eye)
-
-
-def _is_one_series(rows: list[Prediction]) -> bool:
-    return len({(row.patient, row.eye) for row in rows}) == 1

@@ -6,10 +6,10 @@ from typing import Any
 
 from retifuse.datasets.dataset import Sample
 from retifuse.evaluation.gallery import Exhibit, picture_of, preprocessing_stages
+from retifuse.evaluation.headlines import HEADLINES, SCREENING
 from retifuse.evaluation.metrics import CLASS_METRICS
 from retifuse.evaluation.report import Report
 from retifuse.evaluation.scoring import Answers
-from retifuse.evaluation.summary import HEADLINES, SCREENING
 from retifuse.evaluation.verdict import verdict
 from retifuse.inference.model import Model
 

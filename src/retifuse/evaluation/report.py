@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from retifuse.evaluation.headlines import SCREENING, headlines, with_interval
 from retifuse.evaluation.intervals import RESAMPLES
 from retifuse.evaluation.metrics import CLASS_METRICS
-from retifuse.evaluation.summary import SCREENING, headlines, with_interval
-from retifuse.files import replacing, write_table, writing
+from retifuse.files import replacing, writing
 from retifuse.images.encoding import as_data_url, data_url
+from retifuse.spreadsheets import write_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,22 +26,24 @@ REPORT_FILE = "report.html"
 class Report:
     def __init__(self, folder: Path) -> None:
         self.folder, self._figures = folder, dict[str, str]()
+        self.omitted: list[str] = []  # the files for which there was no content
 
     def add_figure(self, name: str, figure: Figure | None) -> None:
-        path = self.folder / "figures" / f"{name}.svg"
+        file = f"figures/{name}.svg"
         if figure is None:
-            path.unlink(missing_ok=True)
+            self.omitted.append(file)
             return
+        path = self.folder / file
         with replacing(path) as scratch, warnings.catch_warnings(action="ignore"):  # of glyphs
             figure.savefig(scratch, format="svg", metadata={"Date": None})
         self._figures[name] = data_url("image/svg+xml", path.read_bytes())
 
     def add_table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
-        path = self.folder / "tables" / f"{name}.csv"
+        file = f"tables/{name}.csv"
         if rows:
-            write_table(path, rows)
+            write_table(self.folder / file, rows)
         else:
-            path.unlink(missing_ok=True)  # from an earlier report in this folder
+            self.omitted.append(file)
 
     def render(self, template: str, findings: Sequence[str], **content: object) -> None:
         """`findings` are the audit's kinds alone: its messages name patients."""

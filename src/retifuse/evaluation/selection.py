@@ -4,16 +4,15 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
-from retifuse.arrays import Indices
+from retifuse.arrays import Indices, Mask
 from retifuse.datasets.dataset import Dataset, Sample, parse_split
-from retifuse.datasets.duplicates import Appearances, copy_groups
-from retifuse.datasets.ledger import LEDGER_FILE, Ledger
+from retifuse.datasets.duplicates import copy_groups
+from retifuse.datasets.ledger import Ledger
 from retifuse.datasets.splits import inseparable_groups
 from retifuse.datasets.survey import Survey, survey
 from retifuse.errors import RetifuseError
-from retifuse.inference.manifest import MODEL_FOLDER
+from retifuse.evaluation.history import History, Known
 from retifuse.inference.model import Model
 
 Overlap = Literal["exclude", "new-patients", "score"]
@@ -23,13 +22,22 @@ EVERYTHING = "all"
 @dataclass(kw_only=True)
 class Selection:
     split: str
-    samples: list[Sample]
-    groups: Indices  # samples of one patient, or copies of one image, share a number
     seen: Survey  # of all that were candidates
     copies: Indices
+    history: History
+    chosen: Mask
     n_excluded: int = 0
     n_seen: int | None = None  # scored although trained on; None where that cannot be known
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [self.seen.samples[at] for at in np.flatnonzero(self.chosen)]
+
+    @property
+    def groups(self) -> Indices:
+        """Samples of one patient, or copies of one image, share a number."""
+        return inseparable_groups(self.seen.patients, self.copies)[self.chosen]
 
 
 def choose_split(dataset: Dataset, requested: str | None) -> str | None:
@@ -48,68 +56,51 @@ def select(
     split: str | None,
     overlap: Overlap,
     *,
-    own_default: str = "test",
+    to_calibrate: bool = False,
 ) -> Selection:
-    """`own_default` is the split to take from data that the run itself has divided."""
+    """Leaves out what trained the model and, unless they are asked for, its validation images."""
     if overlap not in get_args(Overlap):
         raise RetifuseError(f"overlap is {overlap!r}. Choose from: {', '.join(get_args(Overlap))}.")
-    listed = [sample for sample in samples if sample.split == split]
-    seen = survey(listed or samples, min_side=model.manifest.preprocessing.decode_side)
-    folder = model.folder.resolve()
-    is_in_run = folder.name == MODEL_FOLDER and (folder.parent / LEDGER_FILE).is_file()
-    ledger = Ledger.load(folder.parent) if is_in_run else None
+    takes_validation = to_calibrate or split in ("val", EVERYTHING) or overlap == "score"
+    history, listed = History.of(model.folder), [s for s in samples if s.split == split]
+    seen = survey(listed or samples, min_side=model.decode_side)
     chosen = np.ones(len(seen.samples), bool)
     if not listed:
-        split, chosen = _from_the_runs_split(seen, ledger, split, own_default)
-
-    known = [ledger.appearances] if ledger else []
-    copies = copy_groups(Appearances.joined([seen.appearances, *known]))
-    patients = [sample.patient for sample in seen.samples]
-    own_copies, run_copies = np.split(copies, [len(patients)])
-    groups = inseparable_groups(patients, own_copies)
+        default = "val" if to_calibrate else "test"
+        split, chosen = _from_the_runs_split(seen, history.ledger, split, default)
+    copies = copy_groups(seen.appearances)
     selection = Selection(
-        split=split or EVERYTHING, samples=seen.samples, groups=groups, seen=seen, copies=own_copies
+        split=split or EVERYTHING, seen=seen, copies=copies, history=history, chosen=chosen
     )
+    notes, ledger = selection.notes, history.ledger
     if ledger and not listed and (held := np.sum(ledger.splits == split)) > chosen.sum():
-        selection.notes.append(
+        notes.append(
             f"Only {chosen.sum()} of the run's {held} {split} images are here; the others are "
             "missing, changed or unreadable."
         )
-    origin = model.manifest.provenance
-    if origin.started_from and ledger:
-        selection.notes.append(
-            f"The run went on from a trained model ({origin.started_from}), against whose "
-            "training set these images could not be checked."
+    trained, tuned = history.look_up(seen.appearances, seen.patients)
+    by_image = model.manifest.provenance.recipe["split"]["by"] == "image"
+    _leave_out(selection, trained if takes_validation else trained | tuned, overlap, by_image)
+    if not history.further.is_whole:
+        selection.n_seen = selection.n_seen or (0 if ledger else None)
+        notes.append(
+            "This model, or one that it was made from, lay apart from the record of its training "
+            "images, so these could not be checked against all of them. If any are among them, "
+            "the figures are too good."
         )
-    if ledger is None:
-        selection.notes.append(
-            "This is a starter, or a model folder apart from its run, so these images could not be "
-            "checked against those that trained or calibrated it. If any did, the figures are too "
-            "good."
+    if not to_calibrate and (count := np.sum(selection.chosen & tuned.image)):
+        notes.append(
+            f"{count} scored images are the model's validation images, which set its thresholds "
+            "and may have guided the choice of weights."
         )
-    else:
-        trained = ledger.splits == "train"
-        same_image = chosen & np.isin(own_copies, run_copies[trained])
-        same_patient = ledger.knows(patients, trained)
-        by_image = origin.recipe["split"]["by"] == "image"
-        same_patient &= chosen & ~same_image
-        chosen &= ~_handle_overlap(selection, same_image, same_patient, overlap, by_image=by_image)
-        tuned = np.sum(chosen & np.isin(own_copies, run_copies[ledger.splits == "val"]))
-        if tuned and own_default != "val":
-            selection.notes.append(
-                f"{tuned} scored images are the run's validation images, which set its "
-                "thresholds and may have guided the choice of weights."
-            )
-    if not chosen.any():
-        raise RetifuseError(f"No image is left to score. {' '.join(selection.notes)}")
-    selection.samples = [seen.samples[index] for index in np.flatnonzero(chosen)]
-    selection.groups = groups[chosen]
+    if not selection.chosen.any():
+        raise RetifuseError(f"No image is left to score. {' '.join(notes)}")
     return selection
 
 
 def _from_the_runs_split(
-    seen: Survey, ledger: Ledger | None, split: str | None, own_default: str
-) -> tuple[str, NDArray[np.bool_]]:
+    seen: Survey, ledger: Ledger | None, split: str | None, default: str
+) -> tuple[str, Mask]:
     """Data that names no such split may be what the run divided for itself."""
     digests = seen.appearances.digests
     in_run: dict[bytes, set[str]] = {}
@@ -120,7 +111,7 @@ def _from_the_runs_split(
     if split is None:
         is_the_runs_data = all(part for part in parts if part is not None)
         names = set().union(*filter(None, parts))
-        split = own_default if is_the_runs_data and {"train", own_default} <= names else EVERYTHING
+        split = default if is_the_runs_data and {"train", default} <= names else EVERYTHING
     chosen = np.array([split == EVERYTHING or split in (part or ()) for part in parts], bool)
     if not chosen.any():
         raise RetifuseError(
@@ -130,15 +121,9 @@ def _from_the_runs_split(
     return split, chosen
 
 
-def _handle_overlap(
-    selection: Selection,
-    same_image: NDArray[np.bool_],
-    same_patient: NDArray[np.bool_],
-    overlap: Overlap,
-    *,
-    by_image: bool,
-) -> NDArray[np.bool_]:
-    """Say what overlaps with the training set, and return what must be left out."""
+def _leave_out(selection: Selection, known: Known, overlap: Overlap, by_image: bool) -> None:
+    same_image = selection.chosen & known.image
+    same_patient = selection.chosen & known.patient & ~same_image
     excluded = np.zeros_like(same_image)
     notes, images, fellows = selection.notes, same_image.sum(), same_patient.sum()
     if by_image:
@@ -148,8 +133,8 @@ def _handle_overlap(
     elif images:
         excluded |= same_image
         notes.append(
-            f"{images} images were left out, as the run trained on them or on copies "
-            "(--overlap score includes them)."
+            f"{images} images were left out, as they or their copies trained or calibrated the "
+            "model (--overlap score includes them)."
         )
     if fellows and overlap == "new-patients":
         notes.append(f"{fellows} images share a patient id with training, declared a coincidence.")
@@ -159,9 +144,9 @@ def _handle_overlap(
     elif fellows:
         excluded |= same_patient
         notes.append(
-            f"{fellows} images were left out, as the run trained on their patients "
+            f"{fellows} images were left out, as their patients trained or calibrated the model "
             "(use --overlap new-patients if another clinic merely uses the same ids)."
         )
+    selection.chosen = selection.chosen & ~excluded
     selection.n_excluded = int(excluded.sum())
     selection.n_seen = int(np.sum((same_image | same_patient) & ~excluded))
-    return excluded

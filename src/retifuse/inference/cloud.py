@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from retifuse.arrays import Indices
-from retifuse.errors import RetifuseError
+from retifuse.errors import readable
+from retifuse.inference.folder import COPY_AGAIN
 
 Features = NDArray[np.float32]
 
@@ -58,10 +58,5 @@ class Cloud:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        try:
-            with np.load(path, allow_pickle=False) as file:
-                return cls(**file)
-        except (OSError, ValueError, TypeError, EOFError, BadZipFile) as error:
-            raise RetifuseError(
-                f"{path} cannot be loaded ({error}). Copy the model folder again."
-            ) from error
+        with readable(path, COPY_AGAIN), np.load(path, allow_pickle=False) as file:
+            return cls(**file)

@@ -10,12 +10,10 @@ from retifuse.errors import RejectedImageError
 from retifuse.images.pixels import resize, to_grey
 from retifuse.images.scan import Modality, Pixels
 from retifuse.inference.cloud import Cloud, Features
+from retifuse.inference.folder import GATE_FILE, KIND_FILE, OWN_FILE
 from retifuse.inference.manifest import Check
 from retifuse.inference.runtime import FEATURES, LOGITS, Runtime
 
-GATE_FILE = "gate.onnx"
-KIND_FILE = "gate.npz"
-OWN_FILE = "own.npz"
 SIDES = {"oct": 128, "fundus": 160}
 KIND_NAMES = {"oct": "an OCT B-scan of the retina", "fundus": "a colour fundus photograph"}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
@@ -67,7 +68,7 @@ def frames_of(
     predictor: Predictor, source: Source, side: int
 ) -> Iterator[tuple[Model, Pixels, Pixels]]:
     """Each frame with its model: as that saw it, and decoded large enough to show at `side`."""
-    for at, scan in enumerate(read_scans(source, min_side=predictor.decode_side)):
+    for at, scan in enumerate(predictor.read(source)):
         if scan.frames:
             is_reduced = max(scan.frames[0].shape[:2]) < min(side, max(scan.size))
             large = read_scans(source, min_side=side * 2 // 3)[at] if is_reduced else scan
@@ -79,17 +80,17 @@ class HeatmapWriter:
     """Writes NAME.heatmap.png for each labelled row, and NAME.streams.png for a fused model."""
 
     def __init__(self, predictor: Predictor, folder: Path) -> None:
-        self._predictor, self._folder, self._taken = predictor, folder, set[str]()
+        self._predictor, self._folder = predictor, folder
+        self._taken, self._numbers = set[str](), dict[str, int]()
         folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, source: Source, rows: Sequence[Prediction]) -> list[Prediction]:
-        if all(row.label is None for row in rows):
+        """Rows that already have their overlays, as after a resume, are left as they are."""
+        stem = self._stem(rows[0].file)
+        wanted = [row for row in rows if row.label is not None and row.frame != WHOLE_VOLUME]
+        if all(os.path.isfile(row.heatmap) for row in wanted):
             return list(rows)
-        stem, frames, done = (
-            self._stem(rows[0].file),
-            list(frames_of(self._predictor, source, LARGEST_SIDE)),
-            [],
-        )
+        frames, done = list(frames_of(self._predictor, source, LARGEST_SIDE)), []
         for row in rows:
             if row.label is None or row.frame == WHOLE_VOLUME:
                 done.append(row)
@@ -107,10 +108,9 @@ class HeatmapWriter:
     def _stem(self, file: str) -> str:
         """Files of one name in different folders are numbered, in the order of their rows."""
         stem = name = PurePath(file).name.strip("<>")[:150]
-        number = 1
         while name.casefold() in self._taken:
-            number += 1
-            name = f"{stem}-{number}"
+            self._numbers[stem] = self._numbers.get(stem, 1) + 1
+            name = f"{stem}-{self._numbers[stem]}"
         self._taken.add(name.casefold())
         return name
 

@@ -1,23 +1,30 @@
 """A whole `predict` command: from inputs to a table, overlays and DICOM reports."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
+from itertools import tee
 from pathlib import Path
 
+from retifuse.datasets.tables import is_label_table
 from retifuse.errors import RetifuseError, needs_extra
-from retifuse.files import StrPath, exclusive, write_csv, writing
+from retifuse.files import StrPath, claimed_name, hidden_beside, writing
+from retifuse.inference.folder import model_version
 from retifuse.inference.heatmaps import HeatmapWriter
 from retifuse.inference.intake import Named, Sources
-from retifuse.inference.journal import Files, resumed
-from retifuse.inference.manifest import model_version
+from retifuse.inference.journal import Files, Journal
 from retifuse.inference.patients import Unit, check_unit, sum_up
 from retifuse.inference.predictions import HEATMAP_COLUMNS, Prediction, write_jsonl
 from retifuse.inference.predictor import Predictor
 from retifuse.inference.routing import load
 from retifuse.progress import track
+from retifuse.spreadsheets import write_csv
+
+Step = Callable[..., list[Prediction]]  # takes a file and its rows
 
 
 def predict(
@@ -36,28 +43,25 @@ def predict(
     """
     check_unit(by)
     path = Path(output) if output else None
-    if path and path.suffix.casefold() not in (".csv", ".jsonl"):
-        raise RetifuseError(f"{path} must end in .csv or .jsonl.")
     predictor, sources, statuses = load(*models), Sources(inputs), Counter[str]()
     columns = [*predictor.columns, *(HEATMAP_COLUMNS if heatmaps else ())]
     with ExitStack() as stack:
-        classify = _classifier(predictor, ray, stack)
-        steps = _further_steps(predictor, heatmaps, dicom_reports)
         if path:
-            journal = path.with_name(f".{path.name}.journal")
-            busy = f"Another command is writing {path}."
-            stack.enter_context(exclusive(path.with_name(f".{path.name}.lock"), busy))
-            job = "; ".join(map(model_version, predictor.folders))
-            files = resumed(journal, job, sources, classify)
+            _check_output(path)
+            stack.enter_context(claimed_name(path))
+        if heatmaps:
+            stack.enter_context(claimed_name(Path(heatmaps, "heatmaps")))
+        classify = _classifier(predictor, ray, stack)
+        work = _Work(predictor, classify, _further_steps(predictor, heatmaps, dicom_reports))
+        if path:
+            job = [*map(model_version, predictor.folders), os.fspath(heatmaps or "")]
+            journal = Journal(hidden_beside(path, ".journal"), "; ".join(job))
+            files = journal.resumed(sources, work.answer, work.mend)
         else:
-            files = classify(sources)
+            files = work.answer(sources)
 
         def rows() -> Iterator[Prediction]:
-            for (_, source), own in zip(
-                sources, track(files, "Predicting", len(sources)), strict=True
-            ):
-                for step in steps:
-                    own = step(source, own)
+            for own in track(files, "Predicting", len(sources)):
                 statuses.update(row.status for row in own)
                 yield from own
 
@@ -70,8 +74,37 @@ def predict(
                 write_csv(stream, columns, table)
             else:
                 write_jsonl(stream, table)
-        journal.unlink()
+        journal.path.unlink()
     return statuses
+
+
+@dataclass(frozen=True)
+class _Work:
+    predictor: Predictor
+    classify: Callable[[Iterable[Named]], Files]
+    steps: Sequence[Step]
+
+    def answer(self, sources: Iterable[Named]) -> Files:
+        ahead, behind = tee(sources)
+        return map(self._with_steps, behind, self.classify(ahead))
+
+    def mend(self, source: Named, rows: list[Prediction]) -> list[Prediction]:
+        """A file that could not be read before the kill, as on a lost share, gets another try."""
+        if rows[0].status == "error":
+            (rows,) = self.predictor.predict_named([source])
+        return self._with_steps(source, rows)
+
+    def _with_steps(self, source: Named, rows: list[Prediction]) -> list[Prediction]:
+        for step in self.steps:
+            rows = step(source[1], rows)
+        return rows
+
+
+def _check_output(path: Path) -> None:
+    if path.suffix.casefold() not in (".csv", ".jsonl") or path.is_dir():
+        raise RetifuseError(f"{path} must be a file that ends in .csv or .jsonl.")
+    if path.is_file() and is_label_table(path):
+        raise RetifuseError(f"{path} holds labels, which would be lost. Choose another name.")
 
 
 def _classifier(
@@ -87,8 +120,8 @@ def _classifier(
 
 def _further_steps(
     predictor: Predictor, heatmaps: StrPath | None, dicom_reports: StrPath | None
-) -> list[Callable[..., list[Prediction]]]:
-    steps: list[Callable[..., list[Prediction]]] = []
+) -> list[Step]:
+    steps: list[Step] = []
     if heatmaps:
         steps.append(HeatmapWriter(predictor, Path(heatmaps)).add)
     if dicom_reports:

@@ -12,9 +12,9 @@ from retifuse.images.pixels import is_colour
 from retifuse.images.preprocess import check_modality, prepare_picture
 from retifuse.images.scan import Pixels, Scan
 from retifuse.inference.cloud import Cloud
+from retifuse.inference.folder import CLASSES_FILE, COPY_AGAIN, find_model_folder, info
 from retifuse.inference.gate import Gate
 from retifuse.inference.judging import UNFAMILIAR, judge, softmax
-from retifuse.inference.manifest import CLASSES_FILE, find_model_folder, info
 from retifuse.inference.predictions import Prediction, columns_for
 from retifuse.inference.predictor import Picture, Predictor
 from retifuse.inference.runtime import FEATURES, LOGITS, Runtime, network_file
@@ -29,9 +29,7 @@ class Model(Predictor):
         self.runtime = Runtime(self.folder / network_file(manifest))
         shapes = self.runtime.input_shape, self.runtime.output_shapes.get(LOGITS)
         if shapes != (manifest.preprocessing.shape, (len(self.classes),)):
-            raise RetifuseError(
-                f"The manifest in {self.folder} does not fit its network. Copy the folder again."
-            )
+            raise RetifuseError(f"{self.folder} has another network's manifest. {COPY_AGAIN}")
         self.decode_side = manifest.preprocessing.decode_side
         self.batch_size = self.runtime.batch_size
         modality, checks = manifest.preprocessing.modality, manifest.checks
@@ -67,6 +65,8 @@ class Model(Predictor):
     def answer(self, pictures: Sequence[Picture]) -> None:
         """Complete the rows of admitted pictures."""
         outputs = self.runtime.run([p.pixels for p in pictures if p.pixels is not None])
+        if not np.isfinite(outputs[LOGITS]).all():
+            raise RetifuseError(f"The network in {self.folder} gives no numbers. {COPY_AGAIN}")
         probabilities = softmax(outputs[LOGITS], self.manifest.calibration.temperature)
         known = self.familiar.holds(outputs[FEATURES]) if self.familiar else np.ones(len(pictures))
         for picture, chances, is_known in zip(pictures, probabilities, known, strict=True):

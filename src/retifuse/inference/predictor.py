@@ -82,12 +82,20 @@ class Predictor(ABC):
                 waiting = []
         yield from _answer(waiting)
 
+    def read(self, source: Source) -> list[Scan]:
+        """Decoded at the very scale at which its model alone would decode it."""
+        first, *_ = scans = read_scans(source, min_side=self.decode_side)
+        side = self.model_for(first).decode_side if len(first.frames) == 1 else self.decode_side
+        if side < self.decode_side and min(first.frames[0].shape[:2]) >= 2 * side:
+            return read_scans(source, min_side=side)
+        return scans
+
     def _prepare(self, name: str, source: Source) -> list[Series]:
         """Frames are numbered through the whole file."""
         patient, eye = patient_and_eye(os.path.basename(name))
         row = Prediction(file=name, patient=patient, eye=eye)
         try:
-            scans = read_scans(source, min_side=self.decode_side)
+            scans = self.read(source)
         except UnreadableImageError as error:
             own_patient, own_eye = read_identity(source)
             row = replace(row, patient=own_patient or patient, eye=own_eye or eye)

@@ -1,6 +1,6 @@
 """A model for each modality, with every image sent to its own."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from threading import Lock
 from typing import overload
 
@@ -8,7 +8,7 @@ from retifuse.errors import RetifuseError
 from retifuse.files import StrPath
 from retifuse.images.pixels import is_colour
 from retifuse.images.scan import Modality, Scan
-from retifuse.inference.manifest import STARTERS, find_model_folder, info
+from retifuse.inference.folder import STARTERS, STARTERS_FOLDER, find_model_folder, read_manifest
 from retifuse.inference.model import Model
 from retifuse.inference.predictions import columns_for
 from retifuse.inference.predictor import Predictor
@@ -23,11 +23,14 @@ def modality_of(scan: Scan) -> Modality:
 class Router(Predictor):
     """A network is loaded when its first image comes."""
 
-    def __init__(self, models: Mapping[Modality, StrPath]) -> None:
-        self._paths = {modality: find_model_folder(path) for modality, path in models.items()}
-        self.folders, self._lock = list(self._paths.values()), Lock()
+    def __init__(self, models: Sequence[StrPath]) -> None:
+        self.folders, self._lock = [find_model_folder(model) for model in models], Lock()
+        manifests = [read_manifest(folder) for folder in self.folders]
+        modalities = [manifest.preprocessing.modality for manifest in manifests]
+        if len(set(modalities)) < len(modalities):
+            raise RetifuseError("Two of these models take one kind of image. Name one for each.")
+        self._paths = dict(zip(modalities, self.folders, strict=True))
         self._loaded: dict[Modality, Model] = {}
-        manifests = [info(folder) for folder in self.folders]
         tables = [columns_for(manifest.classes) for manifest in manifests]
         self.columns = [*dict.fromkeys(name for table in tables for name in table), "modality"]
         self.batch_size = 4 * usable_cores()
@@ -59,8 +62,6 @@ def load(model: StrPath | None = None, *more: StrPath) -> Model | Router:
     """
     if model is not None and not more:
         return Model(model)
-    paths = STARTERS if model is None else (model, *more)
-    by_modality = {info(path).preprocessing.modality: path for path in paths}
-    if len(by_modality) < len(paths):
-        raise RetifuseError("Two of these models take the same kind of image. Name one for each.")
-    return Router(by_modality)
+    return Router(
+        [STARTERS_FOLDER / name for name in STARTERS] if model is None else [model, *more]
+    )

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from retifuse.errors import RetifuseError
 from retifuse.images.scan import Pixels
-from retifuse.inference.manifest import INT8_FILE, ONNX_FILE, Manifest
+from retifuse.inference.folder import COPY_AGAIN, INT8_FILE, ONNX_FILE
+from retifuse.inference.manifest import Manifest
 from retifuse.parallel import map_in_order, usable_cores
 
 INPUT_NAME = "images"
@@ -51,9 +52,7 @@ class Runtime:
         try:
             self._session = onnxruntime.InferenceSession(path, options, providers=_providers())
         except Exception as error:  # ONNX Runtime's exceptions share no base class
-            raise RetifuseError(
-                f"{path} cannot be loaded ({error}). Copy the model folder again."
-            ) from error
+            raise RetifuseError(f"{path} cannot be loaded ({error}). {COPY_AGAIN}") from error
         self.input_shape = tuple(self._session.get_inputs()[0].shape[1:])
         self.output_shapes = {out.name: tuple(out.shape[1:]) for out in self._session.get_outputs()}
         heavy_batch = max(1, _PIXELS_PER_BATCH // (self.input_shape[0] * self.input_shape[1]))

@@ -17,7 +17,7 @@ import retifuse
 from retifuse.errors import RetifuseError
 from retifuse.files import replacing
 from retifuse.images.formats import sniff_format
-from retifuse.inference.manifest import info, model_version
+from retifuse.inference.folder import model_version, read_manifest
 from retifuse.inference.patients import worst_of
 from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
 from retifuse.inference.predictor import Predictor
@@ -41,7 +41,8 @@ class ReportWriter:
     def __init__(self, predictor: Predictor, folder: Path) -> None:
         self._folder = folder
         self._versions = {
-            info(one).preprocessing.modality: model_version(one) for one in predictor.folders
+            read_manifest(one).preprocessing.modality: model_version(one)
+            for one in predictor.folders
         }
         folder.mkdir(parents=True, exist_ok=True)
 

@@ -21,7 +21,7 @@ from pynetdicom.events import Event
 from pynetdicom.status import code_to_category
 
 from retifuse.errors import RetifuseError
-from retifuse.files import LOCK_FILE, exclusive, replacing, sync_folder
+from retifuse.files import claimed_folder, replacing, sync_folder
 from retifuse.images.dicom import MODALITY_OF_CLASS, can_decode
 from retifuse.inference.structured_report import ReportWriter
 from retifuse.progress import log
@@ -73,7 +73,7 @@ class DicomNode:
     def listening(self, host: str, port: int) -> Iterator[None]:
         for folder in (self._folder, self._inbox, self._outbox, self._reports, self._failed):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with exclusive(self._folder / LOCK_FILE, f"Another server uses {self._folder}."):
+        with claimed_folder(self._folder):
             handlers: list[evt.EventHandlerType] = [(evt.EVT_C_STORE, self._store)]
             self._receiver.start_server((host, port), block=False, evt_handlers=handlers)
             jobs = ((self._report, self._arrived), (self._forward, self._written))

@@ -8,8 +8,8 @@ from retifuse.errors import RetifuseError
 from retifuse.images.encoding import as_data_url
 from retifuse.images.reader import read_scans
 from retifuse.inference.description import describe_model
+from retifuse.inference.folder import CARD_FILE
 from retifuse.inference.heatmaps import explain, frames_of
-from retifuse.inference.manifest import CARD_FILE
 from retifuse.inference.model import Model
 from retifuse.inference.predictor import Predictor
 

@@ -1,7 +1,9 @@
 """Arrays on disk, for data that need not fit in memory."""
 
 import math
+import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,16 +21,22 @@ def mapped_array(path: Path, dtype: DTypeLike, shape: tuple[int, ...]) -> Iterat
     """The array comes in a list, so that it can be unmapped: Windows cannot rename it before."""
     with replacing(path) as scratch:
         scratch.unlink(missing_ok=True)
-        # Writing to a mapped file on a full disk would end the process without a word.
-        if (size := math.prod(shape) * np.dtype(dtype).itemsize) > shutil.disk_usage(
-            path.parent
-        ).free:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > shutil.disk_usage(path.parent).free:
             raise RetifuseError(
-                f"A cache needs {size / 1e9:.1f} GB in {path.parent}. "
+                f"A cache needs {math.ceil(size / 1e6):,} MB in {path.parent}. "
                 "Free some space, or put the run on another disk."
             )
         cache = [open_memmap(scratch, "w+", dtype, shape)]
         try:
+            _reserve(scratch)
             yield cache
         finally:
             cache.pop().flush()
+
+
+def _reserve(path: Path) -> None:
+    """Writing to a mapped file on a disk that has since filled would end the process unheard."""
+    if sys.platform == "linux":
+        with path.open("rb+") as file:
+            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)

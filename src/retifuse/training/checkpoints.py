@@ -1,6 +1,9 @@
 """A stage's whole state in one safetensors file, replaced atomically. No pickle."""
 
+import errno
 import json
+import os
+import re
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,7 +14,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from retifuse.errors import readable
 from retifuse.files import replacing
+
+_START_AGAIN = "Delete the run's checkpoint folder, and repeat the command to train anew."
 
 
 @dataclass
@@ -31,7 +37,8 @@ def save_weights(path: Path, module: nn.Module) -> None:
 
 
 def load_weights(path: Path, module: nn.Module) -> None:
-    module.load_state_dict(load_file(path))
+    with readable(path, _START_AGAIN):
+        module.load_state_dict(load_file(path))
 
 
 def save_checkpoint(
@@ -75,7 +82,7 @@ def read_position(path: Path) -> Position:
 
 
 def _note(path: Path, key: str) -> Any:
-    with safe_open(path, "pt") as file:
+    with readable(path, _START_AGAIN), safe_open(path, "pt") as file:
         return json.loads(file.metadata()[key])
 
 
@@ -84,5 +91,7 @@ def _save(path: Path, tensors: dict[str, Tensor], notes: dict[str, str]) -> None
         plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         try:
             save_file(plain, scratch, notes or None)
-        except SafetensorError as error:  # which is how it reports a full disk
-            raise OSError(None, str(error), str(path)) from error
+        except SafetensorError as error:  # it gives the system's error only as text
+            number = re.search(r"os error (\d+)", str(error))
+            code = int(number[1]) if number and os.name == "posix" else errno.EIO
+            raise OSError(code, os.strerror(code)) from error

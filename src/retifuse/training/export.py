@@ -15,14 +15,9 @@ from torch import Tensor, nn
 from retifuse import __version__
 from retifuse.errors import RetifuseError
 from retifuse.inference.cloud import Cloud
+from retifuse.inference.folder import CLASSES_FILE, ONNX_FILE, WEIGHTS_FILE, write_manifest
 from retifuse.inference.judging import softmax
-from retifuse.inference.manifest import (
-    CLASSES_FILE,
-    ONNX_FILE,
-    WEIGHTS_FILE,
-    Manifest,
-    write_manifest,
-)
+from retifuse.inference.manifest import Manifest
 from retifuse.inference.runtime import (
     FEATURES,
     INPUT_NAME,

@@ -1,14 +1,11 @@
 """Choosing where and in what precision to train."""
 
 import copy
-import ctypes
 import hashlib
 import json
-import os
 import platform
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -25,8 +22,6 @@ from retifuse.training.feeding import Examples
 Precision = Literal["float32", "bfloat16", "float16"]
 
 _WORTHWHILE_SPEEDUP = 1.4
-_AMPLE_MEMORY = 20 * 10**9
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -103,24 +98,3 @@ def _step_seconds(network: nn.Module, batch: Tensor, hardware: Hardware) -> floa
         output.sum().backward()
         seconds.append(time.perf_counter() - start)
     return min(seconds)
-
-
-@contextmanager
-def reusing_freed_memory() -> Iterator[None]:
-    """glibc hands every large tensor back to the kernel, and each step then faults it in anew.
-
-    Keeping them is faster but raises the peak, so small machines go without.
-    """
-    is_glibc = platform.libc_ver()[0] == "glibc"
-    if not is_glibc or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < _AMPLE_MEMORY:
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    try:
-        yield
-    finally:
-        libc.mallopt(_M_MMAP_MAX, 65536)
-        libc.mallopt(_M_TRIM_THRESHOLD, 128 * 1024)
-        libc.malloc_trim(0)

@@ -4,32 +4,27 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import cast
 
-import numpy as np
 import torch
 
-from retifuse.datasets.classes import is_ordered
 from retifuse.datasets.dataset import Dataset
-from retifuse.datasets.labels import ClassMap, derive_classes
-from retifuse.datasets.ledger import Ledger
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.tables import Columns
-from retifuse.errors import RetifuseError, UnreadableImageError
+from retifuse.errors import UnreadableImageError
 from retifuse.evaluation.trust import fit_trust
 from retifuse.files import StrPath, new_folder
 from retifuse.images.reader import read_scans
-from retifuse.inference.manifest import Manifest, Provenance
+from retifuse.inference.folder import info
 from retifuse.inference.routing import modality_of
 from retifuse.networks.network import Network
-from retifuse.networks.streams import Stream
 from retifuse.progress import log
 from retifuse.training import team
-from retifuse.training.export import export_model, library_versions
-from retifuse.training.feeding import Examples
-from retifuse.training.hardware import choose_hardware, pick_device, reusing_freed_memory
-from retifuse.training.preparation import describe_split, prepare
-from retifuse.training.recipe import Recipe, load_recipe
+from retifuse.training.describing import manifest_of, provenance_of
+from retifuse.training.export import export_model
+from retifuse.training.hardware import choose_hardware, pick_device
+from retifuse.training.memory import managing_memory
+from retifuse.training.preparation import describe_split, prepare, trainable
+from retifuse.training.recipe import Recipe, load_recipe, with_shortcuts
 from retifuse.training.run import Run, digest_data
 from retifuse.training.run_report import report_run
 from retifuse.training.stages import build_network, distil, run_stages
@@ -70,6 +65,7 @@ def train(
     with team.joined(pick_device(device)) as where:
         run.check_is_ours(plan, digest)
         if team.gather(run.is_finished)[0]:
+            info(run)  # a damaged model is not to be called finished
             log.info("%s is already finished", run.folder)
         else:
             networks = _networks(plan, classes, start, Path(weights) if weights else None)
@@ -91,13 +87,6 @@ def _networks(
     return [first, build_network(recipe.exported, count, weights)] if recipe.student else [first]
 
 
-def with_shortcuts(
-    overrides: Mapping[str, object] | None, epochs: int | None, seed: int | None
-) -> dict[str, object]:
-    shortcuts = {"training.epochs": epochs, "training.seed": seed}
-    return {**(overrides or {}), **{k: v for k, v in shortcuts.items() if v is not None}}
-
-
 def default_recipe(dataset: Dataset) -> str:
     """Each modality's default recipe has that modality's name."""
     votes: Counter[str] = Counter()
@@ -105,19 +94,6 @@ def default_recipe(dataset: Dataset) -> str:
         with suppress(UnreadableImageError):
             votes.update(modality_of(scan) for scan in read_scans(sample.path) if scan.frames)
     return "fundus" if votes["fundus"] > votes["oct"] else "oct"
-
-
-def trainable(
-    dataset: Dataset, recipe: Recipe, class_map: Mapping[str, str] | None
-) -> tuple[Dataset, tuple[str, ...]]:
-    dataset, classes = derive_classes(dataset, ClassMap(class_map), recipe.dr_class_names)
-    dataset.require_sound()
-    if len(classes) < 2:
-        raise RetifuseError(
-            f"Training needs two classes or more, and {dataset.source} has {list(classes)}."
-        )
-    log.info("Recipe %s; classes %s", recipe.name, ", ".join(classes))
-    return dataset, classes
 
 
 def _train_and_export(
@@ -130,10 +106,10 @@ def _train_and_export(
     start: Start | None,
     show_ids: bool,
 ) -> None:
-    examples, ledger = prepare(run, dataset, classes, recipe)
+    examples, ledger = prepare(run, dataset, classes, recipe, start.learnt if start else None)
     notes = describe_split(run, ledger, recipe)
     hardware = choose_hardware(device, recipe.training.precision, networks[0], examples)
-    with reusing_freed_memory():
+    with managing_memory():
         history = run_stages(networks[0], recipe, examples, hardware, run.checkpoint)
         if recipe.student:
             history += distil(networks[0], networks[1], recipe, examples, hardware, run.checkpoint)
@@ -144,50 +120,9 @@ def _train_and_export(
     groups = ledger.groups(examples.val)
     if not run.model.exists():
         log.info("Exporting to ONNX")
-        origin = _provenance(networks[-1], recipe, dataset, examples, hardware.precision, start)
+        origin = provenance_of(networks[-1], recipe, dataset, examples, hardware.precision, start)
         with new_folder(run.model) as scratch:
-            manifest = _manifest(networks[-1], recipe, examples, ledger, origin)
+            manifest = manifest_of(networks[-1], recipe, examples, ledger, origin)
             export_model(scratch, networks[-1], manifest, examples)
             fit_trust(scratch, val, groups, recipe.trust)
     report_run(run, examples, ledger, val, history, notes, show_ids=show_ids)
-
-
-def _manifest(
-    network: Network, recipe: Recipe, examples: Examples, ledger: Ledger, origin: Provenance
-) -> Manifest:
-    colour_share = ledger.appearances.is_colour[examples.train].mean()
-    is_graded = recipe.training.ordinal and is_ordered(examples.classes)
-    return Manifest(
-        classes=examples.classes,
-        parameters=sum(parameter.numel() for parameter in network.parameters()),
-        preprocessing=recipe.preprocessing,
-        trained_on="colour" if colour_share > 0.98 else "grey" if colour_share < 0.02 else "both",
-        decision="median" if is_graded else "likeliest",
-        provenance=origin,
-    )
-
-
-def _provenance(
-    network: Network,
-    recipe: Recipe,
-    dataset: Dataset,
-    examples: Examples,
-    precision: str,
-    start: Start | None,
-) -> Provenance:
-    licences = [cast(Stream, stream).weights_licence for stream in network.streams]
-    counts = np.bincount(examples.targets[examples.train]).tolist()
-    return Provenance(
-        recipe=recipe.as_dict(),
-        training_images=dict(zip(examples.classes, counts, strict=True)),
-        class_map=dataset.class_map,
-        backbone_licences={
-            spec.backbone: licence
-            for spec, licence in zip(recipe.exported.streams, licences, strict=True)
-            if licence
-        },
-        started_from=start.manifest.provenance.recipe["name"] if start else "",
-        terms=start.manifest.provenance.terms if start else (),
-        precision=precision,
-        versions=library_versions(),
-    )

@@ -1,44 +1,63 @@
 """Before the first step: decode each image once into a cache, audit, and split."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from retifuse.arrays import Mask
 from retifuse.datasets.auditing import audit_survey
 from retifuse.datasets.dataset import Dataset, list_some
-from retifuse.datasets.duplicates import copy_groups
+from retifuse.datasets.duplicates import Appearances, copy_groups
+from retifuse.datasets.exposure import Exposure
+from retifuse.datasets.labels import ClassMap, derive_classes
 from retifuse.datasets.ledger import LEDGER_FILE, Ledger
 from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE, assign_splits
 from retifuse.datasets.survey import Survey, survey
 from retifuse.errors import RetifuseError
-from retifuse.files import write_csv, write_json, writing
+from retifuse.evaluation.history import History
+from retifuse.files import write_json, writing
 from retifuse.images.preprocess import Preprocessing, check_modality, preprocess
 from retifuse.images.scan import Scan
 from retifuse.progress import log
+from retifuse.spreadsheets import write_csv
 from retifuse.training import team
 from retifuse.training.caches import mapped_array
 from retifuse.training.feeding import Examples
 from retifuse.training.recipe import Recipe
-from retifuse.training.run import Run
+from retifuse.training.run import SPLIT_FILE, Run
 
 _SPLIT_COLUMNS = ("image", "label", "patient", "eye", "split")
 
 
+def trainable(
+    dataset: Dataset, recipe: Recipe, class_map: Mapping[str, str] | None
+) -> tuple[Dataset, tuple[str, ...]]:
+    dataset, classes = derive_classes(dataset, ClassMap(class_map), recipe.dr_class_names)
+    dataset.require_sound()
+    if len(classes) < 2:
+        raise RetifuseError(
+            f"Training needs two classes or more, and {dataset.source} has {list(classes)}."
+        )
+    log.info("Recipe %s; classes %s", recipe.name, ", ".join(classes))
+    return dataset, classes
+
+
 def prepare(
-    run: Run, dataset: Dataset, classes: Sequence[str], recipe: Recipe
+    run: Run,
+    dataset: Dataset,
+    classes: Sequence[str],
+    recipe: Recipe,
+    learnt: Exposure | None = None,
 ) -> tuple[Examples, Ledger]:
+    """`learnt` is what trained the model that this run goes on from."""
     cache = run.checkpoint / "images.npy"
     if run.has_progress:
         log.info("Resuming %s", run.folder)
     if team.is_leader() and not (cache.exists() and (run.folder / LEDGER_FILE).exists()):
-        try:
-            seen = fill_cache(cache, dataset, recipe.preprocessing)
-            _audit_and_split(run, dataset, classes, recipe, seen)
-        except RetifuseError:
-            run.abandon()
-            raise
+        seen = fill_cache(cache, dataset, recipe.preprocessing)
+        _audit_and_split(run, dataset, classes, recipe, seen, learnt)
     team.wait()
     ledger = Ledger.load(run.folder)
     examples = Examples(
@@ -56,7 +75,11 @@ def describe_split(run: Run, ledger: Ledger, recipe: Recipe) -> list[str]:
     counts = Counter(ledger.splits.tolist())
     conflicts = sum(finding["kind"] == "label_conflict" for finding in run.findings())
     unknown = int(np.sum(ledger.patients == ""))
+    earlier = Exposure.load(run.model) or Exposure()
+    stale = np.sum(earlier.holds(ledger.appearances) & (ledger.splits == "val"))
     notes = {
+        f"{stale} validation images trained the model that this run goes on from, so its figures "
+        "and thresholds are too good. Add new images.": stale,
         f"{counts[LEAKING]} images left the training side, because a copy of them or their "
         "patient is in a later split; split.csv marks them as leaking.": counts[LEAKING],
         f"{counts[UNREADABLE]} unreadable images are not used; audit.json gives the "
@@ -86,7 +109,12 @@ def fill_cache(path: Path, dataset: Dataset, settings: Preprocessing) -> Survey:
 
 
 def _audit_and_split(
-    run: Run, dataset: Dataset, classes: Sequence[str], recipe: Recipe, seen: Survey
+    run: Run,
+    dataset: Dataset,
+    classes: Sequence[str],
+    recipe: Recipe,
+    seen: Survey,
+    learnt: Exposure | None,
 ) -> None:
     samples = seen.samples
     if volumes := [
@@ -102,7 +130,9 @@ def _audit_and_split(
     splits = np.full(len(samples), UNREADABLE)
     if len(read):
         usable = [samples[index] for index in read]
-        splits[read] = assign_splits(usable, copies[read], recipe.split, recipe.training.seed)
+        pinned = _learnt(learnt, seen.appearances, seen.patients)[read] if learnt else None
+        seed = recipe.training.seed
+        splits[read] = assign_splits(usable, copies[read], recipe.split, seed, pinned)
     _check_trainable(seen, splits.tolist(), classes)
 
     write_json(run.audit, audit_survey(dataset, classes, seen, copies).as_dict())
@@ -110,10 +140,16 @@ def _audit_and_split(
         dict(zip(_SPLIT_COLUMNS, (s.name, s.label, s.patient, s.eye, split), strict=True))
         for s, split in zip(samples, splits.tolist(), strict=True)
     )
-    with writing(run.folder / "split.csv") as stream:
+    with writing(run.folder / SPLIT_FILE) as stream:
         write_csv(stream, _SPLIT_COLUMNS, rows)
-    patients = np.array([sample.patient for sample in samples])
+    if learnt:
+        learnt.save(run.model)
+    patients = np.array(seen.patients)
     Ledger(splits=splits, patients=patients, appearances=seen.appearances).save(run.folder)
+
+
+def _learnt(exposure: Exposure, images: Appearances, patients: Sequence[str]) -> Mask:
+    return np.asarray(np.any(History(further=exposure).look_up(images, patients)[0], axis=0))
 
 
 def _check_trainable(seen: Survey, splits: list[str], classes: Sequence[str]) -> None:

@@ -13,8 +13,9 @@ from onnxruntime import quantization
 from retifuse.arrays import Floats
 from retifuse.datasets.classes import DR_GRADES, FIRST_REFERABLE_GRADE
 from retifuse.images.scan import Pixels
+from retifuse.inference.folder import INT8_FILE, ONNX_FILE
 from retifuse.inference.judging import decide, softmax
-from retifuse.inference.manifest import INT8_FILE, ONNX_FILE, Int8, Manifest
+from retifuse.inference.manifest import Int8, Manifest
 from retifuse.inference.runtime import INPUT_NAME, LOGITS, Runtime
 from retifuse.training.feeding import Examples
 

@@ -105,6 +105,13 @@ def load_recipe(source: StrPath, overrides: Mapping[str, object] | None = None) 
     return make_recipe(content, overrides, source)
 
 
+def with_shortcuts(
+    overrides: Mapping[str, object] | None, epochs: int | None, seed: int | None
+) -> dict[str, object]:
+    shortcuts = {"training.epochs": epochs, "training.seed": seed}
+    return {**(overrides or {}), **{k: v for k, v in shortcuts.items() if v is not None}}
+
+
 def make_recipe(
     content: dict[str, Any], overrides: Mapping[str, object] | None, source: StrPath
 ) -> Recipe:

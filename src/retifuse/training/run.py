@@ -13,16 +13,19 @@ from typing import Any
 import tomli_w
 
 from retifuse.datasets.dataset import Sample
-from retifuse.errors import RetifuseError
+from retifuse.datasets.exposure import exposure_path
+from retifuse.datasets.ledger import LEDGER_FILE
+from retifuse.errors import RetifuseError, readable
 from retifuse.evaluation.report import REPORT_FILE
-from retifuse.files import LOCK_FILE, PARTIAL_SUFFIX, exclusive, write_json, writing
-from retifuse.inference.manifest import FORMAT_VERSION, MODEL_FOLDER, RUN_FILE
+from retifuse.files import LOCK_FILE, PARTIAL_SUFFIX, claimed_folder, write_json, writing
+from retifuse.inference.folder import MODEL_FOLDER, RUN_FILE
+from retifuse.inference.manifest import FORMAT_VERSION
 from retifuse.parallel import map_in_order
 from retifuse.progress import track
 from retifuse.training.recipe import Recipe
 
 RECIPE_FILE = "recipe.toml"
-_ELSEWHERE = "Choose another folder with -o."
+SPLIT_FILE = "split.csv"
 
 
 @dataclass(frozen=True)
@@ -61,55 +64,59 @@ class Run(PathLike[str]):
         return any(self.checkpoint.rglob("*.safetensors")) or any(self.checkpoint.glob("*seed*"))
 
     def findings(self) -> list[dict[str, Any]]:
-        return list(json.loads(self.audit.read_bytes())["findings"])
+        with readable(self.audit, "Write it again with `retifuse audit DATA -o`."):
+            return list(json.loads(self.audit.read_bytes())["findings"])
 
     def check_is_ours(self, recipe: Recipe, data_digest: str) -> None:
         """The folder must be new, empty, or hold this very run."""
         if not (self.folder / RUN_FILE).is_file():
             if self.folder.is_file() or any(map(_is_content, self.folder.glob("*"))):
-                raise RetifuseError(f"{self.folder} is in use and is not a run. {_ELSEWHERE}")
+                raise RetifuseError(f"{self.folder} is in use and is no run. Choose another -o.")
             return
-        stored = json.loads((self.folder / RUN_FILE).read_bytes())
-        if stored["format_version"] > FORMAT_VERSION:
-            raise RetifuseError(f"{self.folder} is from a newer retifuse. Upgrade retifuse.")
-        theirs, ours = _flat(Recipe(**stored["recipe"]).as_dict()), _flat(recipe.as_dict())
+        with readable(self.folder / RUN_FILE, "Restore it, or choose another folder with -o."):
+            stored = json.loads((self.folder / RUN_FILE).read_bytes())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise RetifuseError(f"{self.folder} is from a newer retifuse. Upgrade retifuse.")
+            theirs, their_data = _flat(Recipe(**stored["recipe"]).as_dict()), stored["data"]
+        ours = _flat(recipe.as_dict())
         changes = [
             f"{key} is {theirs.get(key)!r} there, not {ours.get(key)!r}"
             for key in {**theirs, **ours}
             if theirs.get(key) != ours.get(key)
         ]
-        if stored["data"] != data_digest:
+        if their_data != data_digest:
             changes.append("its images, labels or splits differ, or its options")
         if changes:
             raise RetifuseError(
                 f"{self.folder} holds another run: {'; '.join(changes[:4])}. "
-                f"Repeat its own command to resume it. {_ELSEWHERE}"
+                "Repeat its own command to resume it, or choose another folder with -o."
             )
 
     @contextmanager
     def claimed(self, recipe: Recipe, data_digest: str) -> Iterator[None]:
         """Hold the folder against other processes."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with exclusive(self.folder / LOCK_FILE, f"Another process is training in {self.folder}."):
+        with claimed_folder(self.folder):
             self.check_is_ours(recipe, data_digest)
-            if not self.is_finished:
-                identity = {"data": data_digest, "recipe": recipe.as_dict()}
-                write_json(self.folder / RUN_FILE, {"format_version": FORMAT_VERSION} | identity)
-                with writing(self.folder / RECIPE_FILE) as stream:
-                    stream.write(tomli_w.dumps(recipe.as_dict()))
-            yield
+            try:
+                if not self.is_finished:
+                    write_json(self.folder / RUN_FILE, _identity(recipe, data_digest))
+                    with writing(self.folder / RECIPE_FILE) as stream:
+                        stream.write(tomli_w.dumps(recipe.as_dict()))
+                yield
+            except (RetifuseError, OSError):
+                if not self.model.exists() and not self.has_progress:
+                    self._abandon()
+                raise
 
-    def abandon(self) -> None:
-        """Free the folder of a run that could not start, so that a corrected command may use it."""
-        if not self.model.exists() and not self.has_progress:
-            self.drop_checkpoint()
-            for name in (RECIPE_FILE, RUN_FILE):
-                (self.folder / name).unlink()
+    def _abandon(self) -> None:
+        """Free the folder of a run that has learnt nothing, for a corrected command."""
+        self.drop_checkpoint()
+        earlier = exposure_path(self.model).name
+        for name in (earlier, LEDGER_FILE, SPLIT_FILE, self.audit.name, RECIPE_FILE, RUN_FILE):
+            (self.folder / name).unlink(missing_ok=True)
 
     def drop_checkpoint(self) -> None:
-        """And any export that a kill cut short."""
-        for folder in (*self.folder.glob(f".{MODEL_FOLDER}*{PARTIAL_SUFFIX}"), self.checkpoint):
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(self.checkpoint, ignore_errors=True)
 
 
 def digest_data(samples: Sequence[Sample]) -> str:
@@ -125,6 +132,10 @@ def digest_data(samples: Sequence[Sample]) -> str:
 
     parts = track(map_in_order(digest, samples), "Checking files", len(samples))
     return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def _identity(recipe: Recipe, data_digest: str) -> dict[str, object]:
+    return {"format_version": FORMAT_VERSION, "data": data_digest, "recipe": recipe.as_dict()}
 
 
 def _is_content(path: Path) -> bool:

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from retifuse.datasets.dataset import SPLITS, Sample
 from retifuse.datasets.ledger import Ledger
 from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE
-from retifuse.evaluation.evaluating import answer_samples
+from retifuse.evaluation.answering import answer_samples
 from retifuse.evaluation.model_report import ModelReport
 from retifuse.evaluation.plots import learning_curves
-from retifuse.files import write_table
 from retifuse.inference.model import Model
+from retifuse.spreadsheets import write_table
 from retifuse.training.feeding import Examples
 from retifuse.training.run import RECIPE_FILE, Run
 

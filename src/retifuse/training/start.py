@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from retifuse.datasets.classes import match_class
-from retifuse.errors import RetifuseError
+from retifuse.errors import RetifuseError, readable
+from retifuse.evaluation.history import History
 from retifuse.files import StrPath
-from retifuse.inference.manifest import WEIGHTS_FILE, find_model_folder, info
+from retifuse.inference.folder import COPY_AGAIN, WEIGHTS_FILE, find_model_folder, info
 from retifuse.networks.network import Network
 from retifuse.networks.streams import Stream
 from retifuse.training.recipe import Recipe, make_recipe
@@ -21,6 +21,9 @@ class Start:
     def __init__(self, model: StrPath) -> None:
         self.manifest = info(model)
         self._weights: Path = find_model_folder(model) / WEIGHTS_FILE
+        if not self._weights.is_file():
+            raise RetifuseError(f"{self._weights} is missing. {COPY_AGAIN}")
+        self.learnt = History.of(self._weights.parent).passed_on().part(trained=True)
 
     def recipe(self, overrides: Mapping[str, object]) -> Recipe:
         stored = Recipe(**self.manifest.provenance.recipe).exported
@@ -34,10 +37,8 @@ class Start:
         """Classes that the model knows keep their output; new ones start at random."""
         offline = tuple(spec.model_copy(update={"pretrained": False}) for spec in recipe.streams)
         network = build_network(recipe.model_copy(update={"streams": offline}), len(classes))
-        try:
+        with readable(self._weights, COPY_AGAIN):
             stored, own = load_file(self._weights), network.state_dict()
-        except SafetensorError as error:
-            raise RetifuseError(f"{self._weights} is damaged ({error}). Copy it again.") from error
         output = f"head.{len(network.head) - 1}."
         shapes = [
             {name: t.shape[name.startswith(output) :] for name, t in tensors.items()}

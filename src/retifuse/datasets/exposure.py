@@ -1,0 +1,73 @@
+"""The images that a model has met outside its own run, as codes that give no picture back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from retifuse.arrays import Indices, Mask
+from retifuse.datasets.duplicates import CODE_BYTES, Appearances, Codes, codes_of, matching_codes
+from retifuse.errors import readable
+from retifuse.files import replacing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exposure:
+    codes: Codes = field(default_factory=lambda: np.empty((0, CODE_BYTES), np.uint8))
+    patients: NDArray[np.str_] = field(default_factory=lambda: np.empty(0, str))
+    # The others set thresholds, or guided the choice of weights.
+    is_trained: Mask = field(default_factory=lambda: np.empty(0, bool))
+    is_whole: bool = True  # false if the model has also met images of which nothing is known
+
+    @classmethod
+    def of(
+        cls, images: Appearances, rows: Indices, patients: Sequence[str], *, trained: bool
+    ) -> Self:
+        rows = rows[images.is_read[rows]]
+        return cls(
+            codes=codes_of(images.fingerprints, rows),
+            patients=np.array(patients, str)[rows],
+            is_trained=np.full(len(rows), trained),
+        )
+
+    def __add__(self, other: "Exposure") -> "Exposure":
+        return Exposure(
+            codes=np.r_[self.codes, other.codes],
+            patients=np.r_[self.patients, other.patients],
+            is_trained=np.r_[self.is_trained, other.is_trained],
+            is_whole=self.is_whole and other.is_whole,
+        )
+
+    def part(self, *, trained: bool) -> "Exposure":
+        rows = self.is_trained == trained
+        return Exposure(
+            codes=self.codes[rows],
+            patients=self.patients[rows],
+            is_trained=self.is_trained[rows],
+            is_whole=self.is_whole,
+        )
+
+    def holds(self, images: Appearances) -> Mask:
+        """Which of these images are among its own, or copies of them."""
+        return matching_codes(images, self.codes)
+
+    def save(self, model_folder: Path) -> None:
+        with replacing(exposure_path(model_folder)) as scratch, scratch.open("wb") as file:
+            np.savez_compressed(file, **vars(self))
+
+    @classmethod
+    def load(cls, model_folder: Path) -> Self | None:
+        if not (path := exposure_path(model_folder)).is_file():
+            return None
+        remedy = "Restore it: without it no overlap can be checked."
+        with readable(path, remedy), np.load(path, allow_pickle=False) as file:
+            return cls(**{**file, "is_whole": bool(file["is_whole"])})
+
+
+def exposure_path(model_folder: Path) -> Path:
+    """Beside the folder, which itself holds nothing about any patient."""
+    folder = model_folder.resolve()
+    return folder.with_name(f"{folder.name}.seen.npz")

@@ -1,0 +1,30 @@
+"""Rows as CSV, in which a spreadsheet runs nothing."""
+
+import csv
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from retifuse.files import writing
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_csv(stream: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow(map(_as_cell, columns))
+    for row in rows:
+        writer.writerow(_as_cell(row[column]) for column in columns)
+
+
+def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    with writing(path) as stream:
+        write_csv(stream, list(rows[0]), rows)
+
+
+def _as_cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str) and value.startswith(FORMULA_STARTS):
+        return f"'{value}"
+    return value
