@@ -17,7 +17,7 @@ __version__ = "0.3.0"
 if TYPE_CHECKING:
     from retifuse.comparison.comparing import compare
     from retifuse.datasets.auditing import Audit, audit
-    from retifuse.datasets.tables import Columns
+    from retifuse.datasets.headings import Columns
     from retifuse.evaluation.calibrating import calibrate
     from retifuse.evaluation.evaluating import Evaluation, evaluate
     from retifuse.inference.folder import info
@@ -51,7 +51,7 @@ __all__ = [
 # Imported on first use, so that predicting neither needs PyTorch nor waits for Matplotlib.
 _HOMES = {
     "datasets.auditing": ("Audit", "audit"),
-    "datasets.tables": ("Columns",),
+    "datasets.headings": ("Columns",),
     "evaluation.evaluating": ("Evaluation", "evaluate"),
     "inference.folder": ("info",),
     "inference.model": ("Model",),

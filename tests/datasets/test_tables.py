@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retifuse.datasets.tables import Columns, read_table
+from retifuse.datasets.headings import Columns
+from retifuse.datasets.tables import read_table
 from retifuse.errors import RetifuseError
 
-cells = st.text("ab01 ,;\"'é眼.-", min_size=1, max_size=8).map(str.strip).filter(bool)
+cells = st.text("ab01 ,;\"'é眼.-", min_size=1, max_size=8).map(str.strip)
+cells = cells.filter(lambda cell: cell not in ("", '"', "''", '-"-'))  # ditto marks
 records = st.lists(st.tuples(cells, cells, cells), min_size=1, max_size=6)
 
 

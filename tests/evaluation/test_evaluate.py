@@ -251,3 +251,17 @@ def test_a_models_own_answers_are_not_taken_for_the_truth(oct_run, clinic, tmp_p
         tmp_path / "predictions.csv", oct_run, columns=retifuse.Columns(label="truth")
     )
     assert again.metrics["accuracy"] == 7 / 8
+
+
+def test_the_trainings_map_serves_again_for_words_but_not_for_numbers(oct_run, tmp_path):
+    folder = shutil.copytree(oct_run / "model", tmp_path / "model")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["provenance"]["class_map"] = {"wet AMD": "CNV", "1": "DME", "absent": "DME"}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    save(tmp_path / "data" / "wet AMD" / "a.png", bscan(7001, "CNV"))
+    result = retifuse.evaluate(tmp_path / "data", folder)
+    assert (result.truth, result.metrics["map"]) == (["CNV"], {"wet AMD": "CNV"})
+    save(tmp_path / "data" / "1" / "b.png", bscan(7002))
+    with pytest.raises(retifuse.RetifuseError, match="the label '1' is none of"):
+        retifuse.evaluate(tmp_path / "data", folder)
+    assert retifuse.evaluate(tmp_path / "data", folder, class_map={"1": None}).truth == ["CNV"]

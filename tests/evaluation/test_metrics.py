@@ -6,7 +6,7 @@ from scipy.stats import binomtest
 from sklearn import metrics as reference
 
 from retifuse.datasets.classes import DR_GRADES, DR_STAGES
-from retifuse.evaluation.intervals import wilson
+from retifuse.evaluation.intervals import intervals, wilson
 from retifuse.evaluation.metrics import Key, Scorer
 from retifuse.evaluation.summary import summarise
 
@@ -119,3 +119,11 @@ def test_with_one_class_what_is_undefined_says_so():
     assert summary["per_class"]["NO_DR"]["specificity"] is None
     assert summary["per_class"]["PDR"]["recall"] is summary["per_class"]["PDR"]["precision"] is None
     assert summary["intervals"]["macro_auc"] is None
+
+
+def test_a_share_of_few_patients_is_at_least_as_wide_as_wilsons():
+    truth = np.r_[np.zeros(60, int), np.ones(4, int)]
+    called = np.r_[np.zeros(60, int), 1, 1, 1, 0]
+    groups = np.r_[np.arange(60), 60, 61, 62, 62]
+    low, _ = intervals(Scorer("ab", truth, np.eye(2)[called]), groups)[Key("recall", "b")]
+    assert low == pytest.approx(0.256, abs=1e-3)

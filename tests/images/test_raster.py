@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import cv2
 import numpy as np
 import pytest
@@ -192,6 +194,7 @@ def test_clutter_is_never_an_image_and_is_counted(tmp_path):
     for name in (".ipynb_checkpoints/a.png", "__MACOSX/a.png", "._a.png", "Thumbs.db", ".DS_Store"):
         save(tmp_path / name, GREY, format="PNG")
     (tmp_path / "notes.txt").write_text("BMI was not recorded")
-    (tmp_path / "deep" / "loop").symlink_to(tmp_path)
+    with suppress(OSError):  # Windows lets few users make links
+        (tmp_path / "deep" / "loop").symlink_to(tmp_path)
     found = find_images(tmp_path)
-    assert (found.images, found.passed_over) == (images, 6)
+    assert (found.images, found.passed_over.total()) == (images, 6)

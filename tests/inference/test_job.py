@@ -5,10 +5,10 @@ import sys
 
 import pytest
 from drawing import OCT_CLASSES, bscan, save
-from filelock import FileLock
 from servers import wait_for
 
 import retifuse
+from retifuse.inference import heatmaps
 from retifuse.inference.model import Model
 
 
@@ -64,10 +64,30 @@ def test_a_real_kill_and_a_line_cut_short_lose_no_row(oct_run, scans, shell, tmp
     assert files == 30 * sorted(map(str, scans.iterdir()))
 
 
-def test_two_commands_cannot_share_an_output(oct_run, scans, shell, tmp_path):
-    with FileLock(tmp_path / ".out.csv.lock"):
-        result = shell("predict", scans, "--model", oct_run, "-o", tmp_path / "out.csv")
-    assert (result.status, "Another command" in result.err) == (2, True)
+def test_a_resume_draws_only_the_heat_maps_that_are_missing(oct_run, scans, tmp_path, monkeypatch):
+    options = {"models": [oct_run], "heatmaps": tmp_path / "maps"}
+    explain, drawn = heatmaps.explain, []
+
+    def watched(*arguments):
+        drawn.append(arguments)
+        if len(drawn) == 8:
+            raise KeyboardInterrupt
+        return explain(*arguments)
+
+    monkeypatch.setattr(heatmaps, "explain", watched)
+    with pytest.raises(KeyboardInterrupt):
+        retifuse.predict(scans, tmp_path / "out.jsonl", **options)
+    min((tmp_path / "maps").glob("*.png")).unlink()
+    retifuse.predict(scans, tmp_path / "out.jsonl", **options)
+    paths = {row["heatmap"] for row in rows_of(tmp_path / "out.jsonl") if row["label"]}
+    assert paths == set(map(str, (tmp_path / "maps").iterdir()))
+    assert (len(paths), len(drawn)) == (12, 14)
+
+
+def test_routing_changes_no_answer(oct_run, tmp_path):
+    path = save(tmp_path / "large.jpg", bscan(1, "DME", size=(1536, 1100)))
+    routed = retifuse.load(oct_run, "fundus").predict(path)
+    assert routed == retifuse.load(oct_run).predict(path)
 
 
 def test_by_patient_gives_a_row_for_each(oct_run, scans, tmp_path):

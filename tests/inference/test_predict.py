@@ -114,7 +114,8 @@ def test_a_line_scan_beside_a_volume_counts_for_its_patient(oct_model, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("second", "status"), [("black", "uncertain"), ("cut", "uncertain"), ("CT", "ok")]
+    ("second", "status"),
+    [("black", "uncertain"), ("cut", "uncertain"), ("wide", "uncertain"), ("CT", "ok")],
 )
 def test_an_eye_that_failed_clears_no_patient_but_another_object_does_no_harm(
     tmp_path, second, status
@@ -124,7 +125,9 @@ def test_an_eye_that_failed_clears_no_patient_but_another_object_does_no_harm(
     if second == "black":
         save(tmp_path / "7_right.jpeg", 0 * fundus())
     else:
-        kind = uid.CTImageStorage if second == "CT" else PHOTO
+        kind = {"CT": uid.CTImageStorage, "wide": "1.2.840.10008.5.1.4.1.1.77.1.5.5"}.get(
+            second, PHOTO
+        )
         path = write_dicom(
             tmp_path / "a", dicom(fundus(), kind, PatientID="7", ImageLaterality="R")
         )

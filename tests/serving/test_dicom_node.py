@@ -10,7 +10,7 @@ from drawing import bscan, fundus, save
 from pydicom import uid
 from servers import free_port, program, running, serving, wait_for
 
-from retifuse import load
+from retifuse import load, predict
 from retifuse.serving.desk import Desk
 from retifuse.serving.dicom_node import DicomNode
 
@@ -79,12 +79,16 @@ def test_dcmtk_sends_and_a_kill_and_a_pacs_that_is_down_lose_nothing(oct_run, dr
 
     with (
         (tmp_path / "log").open("w") as log,
-        serving(free_port(), *options, wait_on=node, stderr=log),
+        serving(own := free_port(), *options, wait_on=node, stderr=log),
     ):
         assert subprocess.call([program("echoscu"), "-aet", "CAMERA", "127.0.0.1", str(node)]) == 0
         assert store(node, paths[0], title="STRANGER") != 0
         assert store(node, paths[0]) == 0
-        wait_for(lambda: "has not taken" in (tmp_path / "log").read_text())
+        wait_for(lambda: "the PACS does not answer" in (tmp_path / "log").read_text())
+        health = httpx.get(f"http://127.0.0.1:{own}/health", trust_env=False).json()
+        assert (health["status"], health["dicom"]["outbox"]) == ("degraded", 1)
+        assert "'STRANGER' at 127.0.0.1 was refused" in (tmp_path / "log").read_text()
+        (folder / "reports").rmdir()  # archived
         assert store(node, paths[1]) == 0  # and it is killed at once
     assert not any(name in (tmp_path / "log").read_text() for name in ("P-77", "ller"))
 
@@ -126,3 +130,14 @@ def test_a_header_cut_inside_a_sequence_blocks_nothing(oct_run, tmp_path):
         wait_for(lambda: not any(tmp_path.glob("inbox/*")))
     desk.close()
     assert [len(list(tmp_path.glob(f"{name}/*"))) for name in ("failed", "reports")] == [1, 1]
+
+
+def test_placeholder_dates_get_a_report_and_a_corrected_eye_gets_a_new_one(oct_run, tmp_path):
+    source = volume()
+    with pydicom.config.disable_value_validation():
+        source.update({"PatientBirthDate": "00000000", "StudyTime": "10:10:10"})
+        for side in "LR":
+            source.ImageLaterality = side
+            write_dicom(tmp_path / "in" / side, source)
+        predict(tmp_path / "in", models=[oct_run], dicom_reports=tmp_path / "sr")
+    assert sorted('"Left"' in dumped(path) for path in (tmp_path / "sr").iterdir()) == [False, True]

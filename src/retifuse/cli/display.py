@@ -86,17 +86,17 @@ def metrics_text(metrics: Mapping[str, Any]) -> str:
 def comparison_text(rows: Sequence[Mapping[str, Any]], verdict: Sequence[str]) -> str:
     from retifuse.evaluation.headlines import with_interval
 
-    lines = [
-        [
-            row["variant"],
-            with_interval(row["balanced_accuracy"], None),
-            with_interval(row["difference"], [row["difference_low"], row["difference_high"]]),
-            row["verdict"],
-        ]
-        for row in rows
-    ]
-    heading = ["", "balanced accuracy", "difference from the full model", ""]
-    return f"{table([heading, *lines])}\n\n{' '.join(verdict)}"
+    def scores(title: str, prefix: str) -> str:
+        lines = [[title, "accuracy", "balanced accuracy", "difference from the full model", ""]]
+        for row in rows:
+            own = {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
+            gap = with_interval(own["difference"], [own["difference_low"], own["difference_high"]])
+            shares = (f"{own[key]:.3f}" for key in ("accuracy", "balanced_accuracy"))
+            lines.append([row["variant"], *shares, gap, own["verdict"]])
+        return table(lines)
+
+    outside = [scores("Outside set", "external_")] if "external_n" in rows[0] else []
+    return "\n\n".join([scores("Test split", ""), *outside, " ".join(verdict)])
 
 
 def manifest_text(manifest: Manifest) -> str:

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -11,6 +12,7 @@ import typer
 
 import retifuse
 from retifuse.errors import RetifuseError
+from retifuse.progress import log
 
 DONE_WITH_FAULTS = 1
 MODEL_HELP = "oct, fundus, a run, or a model folder."
@@ -117,6 +119,15 @@ def trains(
         "device": device,
         "show_ids": show_ids,
     }
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.error("Stopped. The same command goes on from here.")
+        raise
 
 
 def finish(*, with_faults: bool) -> NoReturn:

@@ -1,5 +1,6 @@
 """`predict` and `info`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 import retifuse
 from retifuse.cli import display
-from retifuse.cli.options import MODEL_HELP, By, Models, finish
+from retifuse.cli.options import MODEL_HELP, By, Models, finish, resumable
 from retifuse.progress import log
 
 
@@ -34,15 +35,16 @@ def predict(
     ] = None,
 ) -> None:
     """Classify images: a row for each, and for each B-scan of a volume. With -o, it resumes."""
-    statuses = retifuse.predict(
-        inputs,
-        output,
-        models=models or (),
-        by=by,
-        heatmaps=heatmaps,
-        dicom_reports=dicom_reports,
-        ray=ray,
-    )
+    with resumable() if output else nullcontext():
+        statuses = retifuse.predict(
+            inputs,
+            output,
+            models=models or (),
+            by=by,
+            heatmaps=heatmaps,
+            dicom_reports=dicom_reports,
+            ray=ray,
+        )
     counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
     log.info("%s. Research use only: this is not a diagnosis.", counts)
     finish(with_faults=statuses["error"] > 0)

@@ -13,6 +13,7 @@ from retifuse.cli.options import (
     finish,
     parse_pairs,
     reads_labels,
+    resumable,
     trains,
 )
 
@@ -21,6 +22,7 @@ _RECIPES = "oct, fundus, oct-quick, fundus-quick, conv-vit, fundus-concat or FIL
 
 @reads_labels
 @trains
+@resumable()
 def train(
     data: Data,
     output: Annotated[
@@ -41,6 +43,7 @@ def train(
 
 @reads_labels
 @trains
+@resumable()
 def compare(
     data: Data,
     recipe: Annotated[str, typer.Option(help=_RECIPES)],

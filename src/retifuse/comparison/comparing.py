@@ -18,8 +18,8 @@ from retifuse.comparison.variants import Variant, list_variants, stream_pool
 from retifuse.comparison.verdict import verdict
 from retifuse.comparison.writing import write_comparison
 from retifuse.datasets.dataset import Dataset
+from retifuse.datasets.headings import Columns
 from retifuse.datasets.loader import load_dataset
-from retifuse.datasets.tables import Columns
 from retifuse.errors import RetifuseError, readable
 from retifuse.files import StrPath, write_json
 from retifuse.networks.specs import StreamSpec
@@ -30,7 +30,7 @@ from retifuse.training.memory import managing_memory
 from retifuse.training.preparation import describe_split, prepare, trainable
 from retifuse.training.recipe import Recipe, load_recipe, with_shortcuts
 from retifuse.training.run import Run, digest_data
-from retifuse.training.run_report import count_parts
+from retifuse.training.run_report import count_parts, count_patients
 
 RESULT_FILE = "comparison.json"
 MOST_STREAMS = 5
@@ -151,7 +151,7 @@ def _carry_out(
         theirs = score_variants(answers[:, :, len(test) :], outside_truth)
         for row, figures in zip(rows, theirs, strict=True):
             row |= {f"external_{key}": value for key, value in figures.items()}
-    findings = [finding["kind"] for finding in run.findings()]
+    findings = run.findings()
     write_comparison(
         run.folder,
         rows,
@@ -161,12 +161,14 @@ def _carry_out(
         findings,
         classes=classes,
         parts=parts,
+        patients=count_patients(ledger),
         notes=notes,
         tune=study.tune,
         seeds=study.seeds,
         show_ids=study.show_ids,
     )
-    return Comparison(rows=rows, verdict=verdict(rows), n_unreadable=findings.count("unreadable"))
+    unreadable = sum(finding["kind"] == "unreadable" for finding in findings)
+    return Comparison(rows=rows, verdict=verdict(rows), n_unreadable=unreadable)
 
 
 def _answers(trials: Trials, variants: Sequence[Variant], seeds: int) -> Floats:

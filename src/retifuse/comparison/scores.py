@@ -15,7 +15,8 @@ Rows = Sequence[Mapping[str, Any]]  # as in comparison.csv
 
 REFERENCE = "reference"
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
-_OVERALL = ("accuracy", "macro_f1", "macro_auc", "quadratic_kappa")
+_OVERALL = """accuracy macro_f1 macro_auc quadratic_kappa macro_precision
+weighted_precision weighted_recall weighted_f1""".split()
 _BY_CLASS = ("precision", "recall", "f1")
 
 

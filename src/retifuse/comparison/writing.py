@@ -14,7 +14,7 @@ from retifuse.comparison.verdict import verdict
 from retifuse.datasets.dataset import Sample
 from retifuse.evaluation.gallery import Exhibit, picture_of, preprocessing_stages
 from retifuse.evaluation.plots import confusion_matrix
-from retifuse.evaluation.report import Report
+from retifuse.evaluation.report import Findings, Report
 from retifuse.spreadsheets import write_table
 from retifuse.training.recipe import Recipe
 
@@ -27,7 +27,7 @@ def write_comparison(
     labels: Indices,
     samples: Sequence[Sample],
     recipe: Recipe,
-    findings: Sequence[str],
+    findings: Findings,
     *,
     classes: Sequence[str],
     show_ids: bool,
@@ -49,6 +49,13 @@ def write_comparison(
     np.add.at(matrices, (np.arange(len(rows))[:, np.newaxis], truth, labels), 1)
     for number, matrix in enumerate(matrices.tolist(), 1):
         report.add_figure(f"confusion-{number}", confusion_matrix(classes, matrix))
+    report.add_table("comparison", rows)
+    cells = [
+        {"variant": name, "truth \\ predicted": of} | dict(zip(classes, counts, strict=True))
+        for name, matrix in zip(names, matrices.tolist(), strict=True)
+        for of, counts in zip(classes, matrix, strict=True)
+    ]
+    report.add_table("confusion", cells)
     disputed = []
     for at in _disputed(labels == truth, truth):
         pixels = picture_of(samples[at], recipe.preprocessing.modality, show_ids=show_ids)

@@ -11,13 +11,14 @@ from retifuse.arrays import Indices
 from retifuse.datasets.classes import DR_GRADES
 from retifuse.datasets.dataset import SPLITS, Dataset, Sample
 from retifuse.datasets.duplicates import copy_groups
+from retifuse.datasets.headings import Columns
 from retifuse.datasets.labels import ClassMap, derive_classes
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.shortcuts import describe_shortcuts
 from retifuse.datasets.splits import inseparable_groups
 from retifuse.datasets.survey import Survey, survey
-from retifuse.datasets.tables import Columns
 from retifuse.files import StrPath, claimed_name, write_json
+from retifuse.images.scan import patient_key
 
 IMBALANCE = 3  # the largest class is this many times the smallest
 
@@ -79,6 +80,7 @@ def audit_survey(dataset: Dataset, classes: Sequence[str], seen: Survey, copies:
         *_crossing_patients(samples),
         *(Finding("shortcut", "warning", [], message) for message in shortcuts),
         *_unknown_patients(samples),
+        *_similar_patients(samples),
         *_imbalance(by_class),
     ]
     return Audit(
@@ -145,6 +147,14 @@ def _unknown_patients(samples: list[Sample]) -> Iterator[Finding]:
     if 0 < len(files) < len(samples):
         message = f"{len(files)} images have no patient id, so each counts as a patient of its own"
         yield Finding("unknown_patient", "warning", files, f"{message}; fill in those you know")
+
+
+def _similar_patients(samples: list[Sample]) -> Iterator[Finding]:
+    for members in _shared(patient_key(sample.patient) for sample in samples).values():
+        if len(ids := sorted({samples[index].patient for index in members})) > 1:
+            message = f"{' and '.join(ids)} may be one patient, and are kept in one split"
+            files = [samples[index].name for index in members]
+            yield Finding("similar_patients", "warning", files, f"{message}; use one spelling")
 
 
 def _imbalance(by_class: dict[str, int]) -> Iterator[Finding]:

@@ -15,9 +15,9 @@ _HEALTHY = ("normal", "no_dr", "no_dme", "healthy", "control", "no_disease")
 _DR_SPELLINGS = {
     spelling: name
     for name, spellings in {
-        "NO_DR": "0 no_dr nodr normal healthy",
+        "NO_DR": "0 no_dr nodr normal healthy no_apparent_dr",
         "MILD": "1 mild mild_dr mild_npdr",
-        "MODERATE": "2 moderate moderate_dr moderate_npdr",
+        "MODERATE": "2 moderate moderate_dr moderate_npdr mod mod_dr mod_npdr",
         "SEVERE": "3 severe severe_dr severe_npdr",
         "PDR": "4 pdr proliferative proliferative_dr proliferate_dr",
         "NPDR": "npdr",
@@ -39,7 +39,7 @@ def name_key(name: str) -> str:
 
 def dr_name(label: str) -> str | None:
     """The standard name of a DR grade or stage, however it is written."""
-    return _DR_SPELLINGS.get(name_key(label))
+    return _DR_SPELLINGS.get(re.sub("(diabetic_)?retinopathy$", "dr", name_key(label)))
 
 
 def is_standard_class(name: str) -> bool:
@@ -47,7 +47,7 @@ def is_standard_class(name: str) -> bool:
 
 
 def is_ungradable(label: str) -> bool:
-    return name_key(label) in ("ungradable", "ungradeable")
+    return name_key(label) in ("ungradable", "ungradeable", "u/g")
 
 
 def match_class(label: str, classes: Sequence[str]) -> str | None:

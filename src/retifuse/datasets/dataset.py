@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from retifuse.errors import RetifuseError
 
@@ -52,6 +52,14 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     class_map: dict[str, str] = field(default_factory=dict)  # already applied to the labels
     graded: bool = False  # the layout guarantees that labels are DR grades
+
+    def without_split(self) -> Self:
+        return replace(
+            self,
+            samples=[replace(sample, split="") for sample in self.samples],
+            missing=[replace(sample, split="") for sample in self.missing],
+            problems=[replace(problem, split="") for problem in self.problems],
+        )
 
     def require_sound(self, *, tolerate: Collection[ProblemKind] = ()) -> None:
         """Raise one error that lists every problem."""

@@ -9,16 +9,11 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from retifuse.datasets.dataset import Dataset, Problem, Sample, list_some, parse_split
+from retifuse.datasets.headings import Columns
 from retifuse.datasets.labels import STRAY_ROWS
 from retifuse.datasets.layouts import TABLE_LAYOUTS, Table, TableLayout, patient_and_eye
 from retifuse.datasets.locator import Locator
-from retifuse.datasets.tables import (
-    Columns,
-    NoHeaderError,
-    Row,
-    read_name_grade_lines,
-    read_table,
-)
+from retifuse.datasets.tables import NoHeaderError, Row, read_name_grade_lines, read_table
 from retifuse.images.scan import parse_eye, parse_patient
 
 _NO_VALUE = re.compile(r"|n/?a|nan|null|-?inf(inity)?|[-?]+|#(n/a|.*[!?])", re.IGNORECASE)

@@ -16,8 +16,10 @@ STRAY_ROWS = 2  # so few rows with a label off an otherwise standard scale are a
 class ClassMap:
     """The user's FROM=TO pairs. An empty TO leaves those images out."""
 
-    def __init__(self, pairs: Mapping[str, str] | None) -> None:
-        self.pairs = dict(pairs or {})
+    def __init__(self, pairs: Mapping[str, str | None] | None) -> None:
+        self.pairs = {
+            str(old): LEFT_OUT if new is None else str(new) for old, new in (pairs or {}).items()
+        }
         spellings = {names.name_key(target): target for target in self.pairs.values()}
         self._targets = {
             names.name_key(source): spellings[names.name_key(target)].strip()
@@ -32,6 +34,9 @@ class ClassMap:
 
     def mentions(self, name: str) -> bool:
         return name in self or names.name_key(name) in map(names.name_key, self._targets.values())
+
+    def as_options(self) -> str:
+        return " ".join(f'--map "{source}={target}"' for source, target in self.pairs.items())
 
     def of_model_classes(self, classes: Sequence[str]) -> dict[str, str]:
         """A class that is some pair's target stays: in `1=0 2=1`, only the label 1 moves."""
@@ -50,7 +55,7 @@ class ClassMap:
         keys = {names.name_key(name) for name in known}
         if unknown := [source for source in self.pairs if names.name_key(source) not in keys]:
             raise RetifuseError(
-                f"--map names {', '.join(unknown)}, which is no class here. "
+                f"--map names {', '.join(unknown)}, which is no class here; drop or correct it. "
                 f"The classes and labels are: {list_some(list(dict.fromkeys(known)), 30)}."
             )
 
@@ -60,7 +65,11 @@ def labels_of(dataset: Dataset) -> Counter[str]:
 
 
 def relabel(
-    dataset: Dataset, classes: Sequence[str], translate: Callable[[str], str | None]
+    dataset: Dataset,
+    classes: Sequence[str],
+    translate: Callable[[str], str | None],
+    *,
+    of_a_model: bool = False,
 ) -> Dataset:
     """Give each sample its class. `translate` answers None for an unknown label, or `LEFT_OUT`."""
     targets = {label: translate(label) for label in labels_of(dataset)}
@@ -72,7 +81,9 @@ def relabel(
         Problem(
             "unknown_label",
             f"the label {label!r} is none of {', '.join(classes)} ({list_some(places)}); correct "
-            f'it, or use --map "{label}=CLASS" to rename it or --map "{label}=" to leave it out',
+            f'it, or use --map "{label}=CLASS" to rename it or --map "{label}=" to leave it out'
+            + f', or --map "CLASS={label}" for each class that it covers'
+            * of_a_model,
         )
         for label, places in unknown.items()
     ]
@@ -134,11 +145,19 @@ def _by(counts: Counter[str]) -> Callable[[str], tuple[int, str]]:
 
 
 def _strays(counts: Counter[str]) -> set[str]:
-    """Rare labels among what is otherwise a standard scale, such as a 7 among DR grades."""
+    """Rare labels among what is otherwise a standard scale, such as a 7 among DR grades.
+
+    Where a grade has several spellings, as 2 and Moderate, any other label is one spelling more.
+    """
     for scale in (names.OCT_CLASSES, names.DR_GRADES, names.DR_STAGES):
         matches = {label: names.match_class(label, scale) for label in counts}
         off_scale = {label for label, match in matches.items() if match is None}
-        spans_scale = len(set(matches.values()) - {None}) >= 3
+        on_scale = set(matches.values()) - {None}
+        spans_scale = len(on_scale) >= 3
+        spellings = {names.name_key(label) for label in counts.keys() - off_scale}
+        is_typed_freely = scale == names.DR_GRADES and len(spellings) > len(on_scale)
+        if is_typed_freely and {"NO_DR", "PDR"} < on_scale:
+            return off_scale
         if spans_scale and 4 * sum(counts[label] for label in off_scale) <= counts.total():
             return {label for label in off_scale if counts[label] <= STRAY_ROWS}
     return set()

@@ -98,7 +98,7 @@ OCTID_RENAMES = {"AMRD": "AMD"}
 
 _NAMES_WITH_PATIENTS = (
     re.compile(r"(CNV|DME|DRUSEN|NORMAL)-(?P<patient>\d+)-\d+\.\w+", re.IGNORECASE),  # Kermany
-    re.compile(r"(?P<patient>\d+)_(?P<eye>left|right)\.\w+"),  # EyePACS
+    re.compile(r"(?P<patient>\d+)_(?P<eye>left|right)([-_ (.].*)?\.\w+"),  # EyePACS, and retakes
 )
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from retifuse.datasets.dataset import Dataset
 from retifuse.datasets.from_folders import from_folders
 from retifuse.datasets.from_tables import from_public_tables, from_table
-from retifuse.datasets.tables import TABLE_SUFFIXES, Columns, NoHeaderError, holds_predictions
+from retifuse.datasets.headings import NONE, Columns
+from retifuse.datasets.tables import TABLE_SUFFIXES, NoHeaderError, holds_predictions
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath
 from retifuse.images.discovery import is_clutter, subfolders
@@ -34,6 +35,8 @@ def load_dataset(data: StrPath, columns: Columns | None = None) -> Dataset:
         raise RetifuseError(
             f"{source} is neither a folder nor a label table. Save the table as CSV, TSV or .xlsx."
         )
+    if columns.split == NONE:
+        dataset = dataset.without_split()
     if not dataset.samples and not dataset.missing:
         dataset.require_sound()
         raise RetifuseError(
@@ -67,7 +70,7 @@ def _from_directory(source: Path, columns: Columns) -> Dataset:
         return _only(datasets)
     by_folders = from_folders(source)
     has_classes = len({sample.label for sample in by_folders.samples}) > 1
-    if refusals and (columns != Columns() or not has_classes):
+    if refusals and (any(columns.by_role().values()) or columns.others or not has_classes):
         raise refusals[0]
     for refusal in refusals:
         log.warning("Folder names are taken as the labels, because %s", refusal)

@@ -12,6 +12,7 @@ from retifuse.arrays import Indices, Mask
 from retifuse.datasets.dataset import SPLITS, Sample
 from retifuse.datasets.duplicates import linked_groups
 from retifuse.datasets.kinship import guess_kin
+from retifuse.images.scan import patient_key
 from retifuse.settings import Settings
 
 # What a split can say of an image besides train, val and test.
@@ -79,7 +80,7 @@ def inseparable_groups(patients: Sequence[str], copies: Indices) -> Indices:
     firsts: dict[str | int, int] = {}
     links = [
         (index, firsts.setdefault(key, index))
-        for index, keys in enumerate(zip(patients, copies.tolist(), strict=True))
+        for index, keys in enumerate(zip(map(patient_key, patients), copies.tolist(), strict=True))
         for key in keys
         if key != ""
     ]

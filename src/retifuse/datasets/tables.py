@@ -1,47 +1,21 @@
-"""Reading a label table as a spreadsheet saves it. Every cell stays text."""
+"""From a label table to a row for each image."""
 
-import csv
-import io
 import re
-import unicodedata
-import zipfile
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from retifuse.datasets import headings
+from retifuse.datasets.cells import Cells, Grid, clean, sheets_of, text_of, under_each_separator
 from retifuse.datasets.classes import name_key
 from retifuse.datasets.dataset import parse_split
+from retifuse.datasets.headings import NONE, Columns, Places
+from retifuse.datasets.layouts import patient_and_eye
 from retifuse.errors import RetifuseError
+from retifuse.progress import log
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
-MAX_TABLE_BYTES = 200 * 1024**2
-_HEADER_WITHIN = 30  # rows; titles and export details may stand above it
-
-_HEADINGS = {  # in order of preference
-    "image": "image image_name image_path image_id id_code filename file_name file path",
-    "label": "label class diagnosis retinopathy_grade dr_grade grade level",
-    "patient": "patient patient_id patientid subject subject_id",
-    "eye": "eye laterality",
-    "split": "split subset partition set",
-}
-
-Cells = list[list[str]]
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The headings of a table's columns, where they are not the usual ones."""
-
-    image: str | None = None
-    label: str | None = None
-    patient: str | None = None
-    eye: str | None = None
-    split: str | None = None
-    others: tuple[str, ...] = ()  # further columns to read, such as a site
-
-    def by_role(self) -> dict[str, str | None]:
-        return {role: getattr(self, role) for role in _HEADINGS}
+_DITTO = re.compile(r"[\"“”„〃^]|''|-\"-|ditto|same|(same )?as above", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,23 +35,29 @@ class NoHeaderError(RetifuseError):
 
 
 def read_table(path: Path, columns: Columns) -> list[Row]:
-    if path.suffix.casefold() in (".xls", ".ods"):
-        raise NoHeaderError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
-    cells, header = (_sheet if path.suffix.casefold() == ".xlsx" else _delimited)(path, columns)
-    places = _places(cells[header], columns)
-    _check_header(path, cells[header], places, columns)
-    if (at := places.get("split")) is not None and not columns.split:
-        heading, *values_below = (line[at] for line in cells[header:] if at < len(line))
-        if name_key(heading) != "split" and not any(map(parse_split, values_below)):
-            del places["split"]  # a "set" of another kind
-    rows, further = [], [_column(path, cells[header], heading) for heading in columns.others]
-    for number, line in enumerate(cells[header + 1 :], header + 2):
-        values = {key: _cell(line, at) for key, at in places.items()}
-        others = tuple(_cell(line, at) for at in further)
-        _check_encoding(path, number, "".join([*values.values(), *others]))
-        if any(values.values()):
-            overflows = any(_clean(cell) for cell in line[len(cells[header]) :])
-            rows.append(Row(number, **values, others=others, overflows=overflows))
+    cells, at = _find_table(path, columns)
+    body, rows = cells[at + 1 :], []
+    for eye, header in headings.readings(cells[at], columns).items():
+        places = _checked_places(path, header, body, columns)
+        further = [_column(path, header, heading) for heading in columns.others]
+        own = list(_rows(path, body, at + 2, places, further, len(header)))
+        _check_patients(path, header, body, places, own, columns)
+        if columns != Columns() or any(name_key(header[p]) != role for role, p in places.items()):
+            taken = ", ".join(f"{role} from {cells[at][p]!r}" for role, p in places.items())
+            log.info("%s: %s", path, taken)
+        rows += [replace(row, eye=eye) for row in own if row.image or row.label] if eye else own
+    # Both eyes of a row are one patient's, with or without an id.
+    firsts = {row.number: row.image for row in reversed(rows) if eye and row.image}
+    rows = [replace(row, patient=row.patient or firsts.get(row.number, "")) for row in rows]
+    return sorted(rows, key=lambda row: row.number)
+
+
+def read_name_grade_lines(path: Path) -> list[Row]:
+    """A table without a header, of lines such as `007-0004-000.jpg 0`."""
+    rows = []
+    for number, line in enumerate(text_of(path).splitlines(), 1):
+        if words := line.strip().rsplit(maxsplit=1):
+            rows.append(Row(number, clean(words[0]), clean("".join(words[1:]))))
     return rows
 
 
@@ -88,169 +68,128 @@ def holds_predictions(path: Path) -> bool:
 
 
 def is_label_table(path: Path) -> bool:
+    """Also a model's answers with a person's `reading` beside them, as the page saves them."""
+    if holds_predictions(path):
+        with path.open("rb") as file:
+            return b"reading" in file.readline(2000)
     try:
-        return not holds_predictions(path) and bool(read_table(path, Columns()))
+        return bool(_find_table(path, Columns()))
     except RetifuseError as error:
         return not isinstance(error, NoHeaderError)
 
 
-def read_name_grade_lines(path: Path) -> list[Row]:
-    """A table without a header, of lines such as `007-0004-000.jpg 0`."""
-    rows = []
-    for number, line in enumerate(_text(path).splitlines(), 1):
-        if words := line.strip().rsplit(maxsplit=1):
-            rows.append(Row(number, _clean(words[0]), _clean("".join(words[1:]))))
-    return rows
-
-
-def _text(path: Path) -> str:
-    _check_size(path, path.stat().st_size)
-    return path.read_text(encoding="utf-8-sig", errors="replace")
-
-
-def _delimited(path: Path, columns: Columns) -> tuple[Cells, int]:
-    """The separator is the one under which a header appears."""
-    text, tops = _text(path), []
-    for separator in ",;\t|":
-        dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
-        top = list(islice(csv.reader(io.StringIO(text[:100_000]), **dialect), _HEADER_WITHIN))
-        if (header := _find_header(top, columns)) is None:
-            tops.append(top)
-            continue
-        cells: Cells = []
-        try:
-            cells.extend(csv.reader(io.StringIO(text), strict=True, **dialect))
-        except csv.Error as error:
-            raise RetifuseError(
-                f"{path} row {len(cells) + 1} has a stray or unclosed quote ({error}). Correct it."
-            ) from error
-        return cells, header
-    raise _no_header(path, tops, columns)
-
-
-def _sheet(path: Path, columns: Columns) -> tuple[Cells, int]:
-    sheets = _sheets(path)
-    tables = {
-        name: (cells, header)
-        for name, cells in sheets.items()
-        if (header := _find_header(cells, columns)) is not None
-    }
-    if not tables:
-        raise _no_header(path, list(sheets.values()), columns)
-    if len(tables) > 1:
+def _find_table(path: Path, columns: Columns) -> tuple[Cells, int]:
+    """The cells and the header's place: on the one sheet, or under the separator, that has one."""
+    if path.suffix.casefold() in (".xls", ".ods"):
+        raise NoHeaderError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
+    is_workbook = path.suffix.casefold() == ".xlsx"
+    grids = sheets_of(path) if is_workbook else under_each_separator(path)
+    found: dict[str, int] = {}
+    for name, grid in grids.items():
+        for at, line in enumerate(grid.top):
+            if headings.readings(line, columns):
+                found.setdefault(name, at)
+    if not found:
+        raise _no_header(path, list(grids.values()), columns)
+    if is_workbook and len(found) > 1:
         raise RetifuseError(
-            f"{path} has labels on several sheets ({', '.join(tables)}). "
+            f"{path} has labels on several sheets ({', '.join(found)}). "
             "Put them on one, with a split column if you need it."
         )
-    return tables.popitem()[1]
+    name = next(iter(found))
+    return grids[name].read(), found[name]
 
 
-def _sheets(path: Path) -> dict[str, Cells]:
-    import openpyxl  # slow to import, and often unneeded
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            _check_size(path, sum(member.file_size for member in archive.infolist()))
-        with path.open("rb") as file:
-            book = openpyxl.load_workbook(file, data_only=True)
-        return {sheet.title: _cells(sheet) for sheet in book.worksheets}
-    except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
-        raise RetifuseError(
-            f"{path} is not a readable workbook ({error}). Save it again, without a password."
-        ) from error
-
-
-def _cells(sheet: Any) -> Cells:
-    cells = [[_as_shown(cell.value, cell.number_format) for cell in row] for row in sheet.rows]
-    for merged in sheet.merged_cells.ranges:  # such as one patient id beside both eyes
-        top, column = merged.min_row - 1, merged.min_col - 1
-        for row in cells[top : merged.max_row]:
-            row[column] = cells[top][column]
-    return cells
-
-
-def _as_shown(value: object, number_format: str | None) -> str:
-    """A cell's text, with the leading zeros that a format such as 0000 shows."""
-    if type(value) in (int, float) and isinstance(value, int | float) and value % 1 == 0:
-        width = len(number_format) if number_format and set(number_format) == {"0"} else 0
-        return str(int(value)).zfill(width)
-    return "" if value is None else str(value)
-
-
-def _clean(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell).strip().strip("\0\u200b\ufeff").strip()
-
-
-def _cell(line: list[str], at: int) -> str:
-    return _clean(line[at]) if at < len(line) else ""
-
-
-def _column(path: Path, header: list[str], heading: str) -> int:
-    keys = [name_key(_clean(cell)) for cell in header]
-    if (count := keys.count(name_key(_clean(heading)))) > 1:
-        raise RetifuseError(f"{path} has two columns {heading!r}. Rename one.")
-    if not count:
-        raise RetifuseError(
-            f"{path} has no column {heading!r}. Its columns are: {', '.join(header)}."
-        )
-    return keys.index(name_key(_clean(heading)))
-
-
-def _find_header(cells: Cells, columns: Columns) -> int | None:
-    for index, line in enumerate(islice(cells, _HEADER_WITHIN)):
-        if {"image", "label"} <= _places(line, columns).keys():
-            return index
-    return None
-
-
-def _places(header: list[str], columns: Columns) -> dict[str, int]:
-    keys = [name_key(_clean(cell)) for cell in header]
-    claimed = {name_key(heading) for heading in columns.by_role().values() if heading}
-    places = {}
-    for role, heading in columns.by_role().items():
-        usual = [key for key in _HEADINGS[role].split() if key not in claimed]
-        wanted = [name_key(heading)] if heading else usual
-        if found := [keys.index(key) for key in wanted if key in keys]:
-            places[role] = found[0]
-    return places
-
-
-def _check_header(path: Path, header: list[str], places: dict[str, int], columns: Columns) -> None:
-    keys = [name_key(_clean(cell)) for cell in header]
+def _checked_places(path: Path, header: list[str], body: Cells, columns: Columns) -> Places:
+    places = headings.find_places(header, columns)
     for role, heading in columns.by_role().items():
         if heading or role in places:
             _column(path, header, heading or header[places[role]])
-    rivals = [key for key in _HEADINGS["label"].split() if key in keys]
-    if not columns.label and len(rivals) > 1 and "label" not in rivals:
+    if not columns.label and (rivals := headings.label_rivals(header)):
         raise RetifuseError(
             f"{path}: the labels could be in {' or '.join(rivals)}. Choose with --label-column."
         )
+    at = places.get("split")
+    is_doubtful = at is not None and not columns.split and name_key(header[at]) != "split"
+    if is_doubtful and not any(parse_split(_cell(line, places["split"])) for line in body):
+        del places["split"]  # a "set" of another kind
+    return places
 
 
-def _no_header(path: Path, readings: list[Cells], columns: Columns) -> NoHeaderError:
-    lines = (line for cells in readings for line in islice(cells, _HEADER_WITHIN))
-    widest = [cell for cell in max(lines, key=len, default=[]) if cell.strip()]
-    if not widest:
-        return NoHeaderError(f"{path} is empty. Export the table again.")
-    if re.search("[\0\ufffd]", "".join(widest)):
-        return NoHeaderError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.')
-    return NoHeaderError(
-        f"{path} has no header with the columns {columns.image or 'image'!r} and "
-        f"{columns.label or 'label'!r}; found: {', '.join(widest)[:200]}. "
-        "Rename the columns, or name them with --image-column and --label-column."
+def _rows(
+    path: Path, body: Cells, first: int, places: Places, further: Sequence[int], width: int
+) -> Iterator[Row]:
+    above: dict[str, str] = {}
+    for number, line in enumerate(body, first):
+        values = {role: _cell(line, at) for role, at in places.items()}
+        others = tuple(_cell(line, at) for at in further)
+        if "\ufffd" in "".join([*values.values(), *others]):
+            raise RetifuseError(
+                f'{path} row {number} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.'
+            )
+        if any(values.values()):
+            dittos = [role for role in above if role != "image" and _DITTO.fullmatch(values[role])]
+            above = values | {role: above[role] for role in dittos}
+            yield Row(number, **above, others=others, overflows=any(line[width:]))
+
+
+def _check_patients(
+    path: Path, header: list[str], body: Cells, places: Places, rows: list[Row], columns: Columns
+) -> None:
+    """Patient ids that went unread would put one person on both sides of a split."""
+    if columns.patient == NONE or all(patient_and_eye(Path(r.image).name)[0] for r in rows):
+        return
+    if "patient" in places:
+        filled = [at for at, row in enumerate(rows) if row.patient]
+        followed = [at + 1 for at in filled if at + 1 < len(rows) and not rows[at + 1].patient]
+        is_once_each = len({rows[at].patient for at in filled}) == len(filled)
+        if is_once_each and len(followed) >= max(3, 0.6 * len(filled)) and filled[0] == 0:
+            raise RetifuseError(
+                f"{path} seems to give each patient's id on their first row alone: row "
+                f"{rows[followed[0]].number} and others have none. Fill the ids down, and write "
+                "`unknown` where there is none."
+            )
+        return
+    for at, heading in enumerate(header):
+        values = [_cell(line, at) for line in body]
+        if at not in places.values() and headings.may_name_patients(heading, values):
+            raise RetifuseError(
+                f"{path}: the column {heading!r} may tell which images are of one patient. If it "
+                f'does, say --patient-column "{heading}"; if none does, --patient-column none.'
+            )
+
+
+def _cell(line: list[str], at: int) -> str:
+    return line[at] if at < len(line) else ""
+
+
+def _column(path: Path, header: list[str], heading: str) -> int:
+    keys, key = [name_key(cell) for cell in header], name_key(clean(heading))
+    if keys.count(key) > 1:
+        raise RetifuseError(
+            f"{path} has two columns {heading!r}. Rename one; or, if they are the two eyes', head "
+            f"them 'right {heading}' and 'left {heading}'."
+        )
+    if key not in keys:
+        raise RetifuseError(
+            f"{path} has no column {heading!r}. Its columns are: {', '.join(header)}."
+        )
+    return keys.index(key)
+
+
+def _no_header(path: Path, grids: Sequence[Grid], columns: Columns) -> NoHeaderError:
+    lines = (list(filter(None, line)) for grid in grids for line in grid.top)
+    likeliest = max(
+        lines, key=lambda line: (len(headings.find_places(line, columns)), len(line)), default=[]
     )
-
-
-def _check_encoding(path: Path, number: int, text: str) -> None:
-    if "\ufffd" in text:
-        raise RetifuseError(
-            f'{path} row {number} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.'
-        )
-
-
-def _check_size(path: Path, size: int) -> None:
-    if size > MAX_TABLE_BYTES:
-        raise RetifuseError(
-            f"{path} holds {size:,} bytes and the limit for a table is {MAX_TABLE_BYTES:,}. "
-            "Keep only the image, label, patient, eye and split columns."
-        )
+    if not likeliest:
+        return NoHeaderError(f"{path} is empty. Export the table again.")
+    if re.search("[\0\ufffd]", "".join(likeliest)):
+        return NoHeaderError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.')
+    found = headings.find_places(likeliest, columns)
+    lacking = [role for role in ("image", "label") if role not in found]
+    names = " and ".join(repr(getattr(columns, role) or role) for role in lacking)
+    return NoHeaderError(
+        f"{path} has no header with {names}; found: {', '.join(likeliest)[:200]}. Rename a "
+        f"column, or name it with {' and '.join(f'--{role}-column' for role in lacking)}."
+    )

@@ -9,15 +9,15 @@ import numpy as np
 from pydantic import ValidationError
 
 from retifuse.datasets.exposure import Exposure
+from retifuse.datasets.headings import Columns
 from retifuse.datasets.kinship import guess_kin
-from retifuse.datasets.labels import ClassMap, labels_of
+from retifuse.datasets.labels import labels_of
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.splits import deal, inseparable_groups
-from retifuse.datasets.tables import Columns
 from retifuse.errors import RetifuseError
 from retifuse.evaluation.selection import EVERYTHING, Overlap, Selection, choose_split, select
 from retifuse.evaluation.trust import fit_trust
-from retifuse.evaluation.truth import in_model_classes
+from retifuse.evaluation.truth import in_model_classes, with_training_map
 from retifuse.files import StrPath, new_folder
 from retifuse.inference.folder import CARD_FILE
 from retifuse.inference.manifest import TrustSettings
@@ -51,7 +51,8 @@ def calibrate(
     if not 0 <= hold_out < 1:
         raise RetifuseError(f"The share to hold out is {hold_out}. Give one such as 0.5.")
     with new_folder(Path(output)) as scratch:
-        dataset, rename = load_dataset(data, columns), ClassMap(class_map)
+        dataset = load_dataset(data, columns)
+        rename, map_notes = with_training_map(class_map, dataset, model.manifest)
         rename.check_sources(list(labels_of(dataset)))
         if split is None:
             kept = [sample for sample in dataset.samples if sample.split != "test"]
@@ -70,7 +71,7 @@ def calibrate(
                 f"Calibrating needs at least {FEWEST_IMAGES} labelled images, and a few hundred do "
                 f"far better; there are {len(selection.samples)}. {' '.join(selection.notes)}"
             )
-        for note in selection.notes:
+        for note in (*selection.notes, *map_notes):
             log.warning("%s", note)
         for path in model.folder.iterdir():
             if path.is_file():

@@ -1,7 +1,7 @@
 """Scoring a model on labelled images."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,16 +9,15 @@ from typing import Any
 
 from retifuse.datasets.auditing import audit_survey
 from retifuse.datasets.dataset import Sample, list_some
-from retifuse.datasets.labels import ClassMap
+from retifuse.datasets.headings import Columns
 from retifuse.datasets.loader import load_dataset
-from retifuse.datasets.tables import Columns
 from retifuse.errors import RetifuseError
 from retifuse.evaluation.answering import answer_samples
 from retifuse.evaluation.model_report import ModelReport
-from retifuse.evaluation.report import REPORT_FILE
+from retifuse.evaluation.report import REPORT_FILE, Findings
 from retifuse.evaluation.scoring import Answers
 from retifuse.evaluation.selection import Overlap, Selection, choose_split, select
-from retifuse.evaluation.truth import in_model_classes, merged_classes
+from retifuse.evaluation.truth import in_model_classes, merged_classes, with_training_map
 from retifuse.files import LOCK_FILE, StrPath, claimed_folder, replacing_together, write_json
 from retifuse.inference.folder import MANIFEST_FILE, RUN_FILE, model_version
 from retifuse.inference.model import Model
@@ -62,7 +61,7 @@ def evaluate(
     model = model if isinstance(model, Model) else Model(model)
     breakdown = (breakdown,) if isinstance(breakdown, str) else tuple(breakdown)
     dataset = load_dataset(data, replace(columns or Columns(), others=breakdown))
-    merge = ClassMap(class_map)
+    merge, map_notes = with_training_map(class_map, dataset, model.manifest)
     targets = merged_classes(dataset, model.classes, merge)
     split = choose_split(dataset, split)
     dataset, n_left_out = in_model_classes(dataset, split, targets, merge)
@@ -71,7 +70,9 @@ def evaluate(
     with claimed_folder(Path(output)) if output else nullcontext():
         selection = select(dataset.samples, model, split, overlap)
         samples = selection.samples
-        _add_notes(selection, model, n_left_out, by, is_mapped=bool(class_map))
+        notes = [*selection.notes, *map_notes, *_notes(selection, n_left_out, by)]
+        for note in notes:
+            log.warning("%s", note)
         images = answer_samples(model, samples, selection.groups, targets)
         answers = images.summed_up(by)
         metrics = answers.metrics(prevalence) | {
@@ -85,14 +86,15 @@ def evaluate(
                 }
                 for at, column in enumerate(breakdown)
             },
+            "data": Path(data).resolve().name,
             "model": model_version(model.folder),
             "split": selection.split,
-            "map": dict(class_map or {}),
-            "notes": selection.notes,
+            "map": merge.pairs,
+            "notes": notes,
         }
         if output:
             audit = audit_survey(dataset, answers.classes, selection.seen, selection.copies)
-            findings = [finding.kind for finding in audit.findings]
+            findings = audit.as_dict()["findings"]
             _write(Path(output), model, answers, samples, metrics, findings, show_ids=show_ids)
     return Evaluation(metrics=metrics, predictions=answers.rows, truth=answers.truth)
 
@@ -103,7 +105,7 @@ def _write(
     answers: Answers,
     samples: Sequence[Sample],
     metrics: Mapping[str, Any],
-    findings: Sequence[str],
+    findings: Findings,
     *,
     show_ids: bool,
 ) -> None:
@@ -152,17 +154,13 @@ def _by_value(samples: Sequence[Sample], column: int) -> dict[str, list[int]]:
     return {samples[own[0]].others[column] or "(empty)": own for _, own in sorted(rows.items())}
 
 
-def _add_notes(
-    selection: Selection, model: Model, n_left_out: int, by: Unit, *, is_mapped: bool
-) -> None:
-    notes, trained_map = selection.notes, model.manifest.provenance.class_map
+def _notes(selection: Selection, n_left_out: int, by: Unit) -> Iterator[str]:
+    samples = selection.samples
     if n_left_out:
-        notes.append(f"{n_left_out} images labelled ungradable or mapped away: not scored.")
-    if trained_map and not is_mapped:
-        pairs = " ".join(f"--map {a}={b}" for a, b in trained_map.items())
-        notes.append(f"The model was trained with {pairs}; these labels are not mapped.")
-    alone = sum(not (s.patient and (s.eye or by == "patient")) for s in selection.samples)
+        yield f"{n_left_out} images of the data are labelled ungradable or mapped away: not scored."
+    alone = sum(not (s.patient and (s.eye or by == "patient")) for s in samples)
     if by != "image" and alone:
-        notes.append(f"{alone} images are of no known {by}, so each counts as one.")
-    for note in notes:
-        log.warning("%s", note)
+        yield f"{alone} images are of no known {by}, so each counts as one."
+    ledger = selection.history.ledger
+    if ledger and (ledger.patients != "").any() and not any(sample.patient for sample in samples):
+        yield "These images have no patient ids, so the run's patients could not be left out."

@@ -7,7 +7,8 @@ from typing import Any
 def with_interval(value: float | None, interval: list[float] | None) -> str:
     if value is None:
         return "undefined"
-    return f"{value:.3f} ({interval[0]:.3f} to {interval[1]:.3f})" if interval else f"{value:.3f}"
+    bounds = f" ({interval[0]:z.3f} to {interval[1]:z.3f})" if interval else ""
+    return f"{value:z.3f}{bounds}"
 
 
 HEADLINES = {

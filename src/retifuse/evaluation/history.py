@@ -12,6 +12,7 @@ from retifuse.arrays import Mask
 from retifuse.datasets.duplicates import Appearances, copy_groups
 from retifuse.datasets.exposure import Exposure
 from retifuse.datasets.ledger import LEDGER_FILE, Ledger
+from retifuse.images.scan import patient_key
 from retifuse.inference.folder import MODEL_FOLDER, read_manifest
 
 
@@ -63,4 +64,5 @@ class History:
 
 
 def _among(patients: NDArray[np.str_], known: NDArray[np.str_]) -> Mask:
-    return np.isin(np.strings.lower(patients), np.setdiff1d(np.strings.lower(known), [""]))
+    keys = set(map(patient_key, known.tolist())) - {""}
+    return np.array([patient_key(patient) in keys for patient in patients.tolist()], bool)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from retifuse.arrays import Floats, Indices
 from retifuse.datasets.classes import FIRST_REFERABLE_GRADE
@@ -13,13 +12,18 @@ from retifuse.progress import track
 
 RESAMPLES = 2000
 _Z = 1.959964
+_FEW_PATIENTS = 30  # behind a share; with fewer, the bootstrap is too narrow
+_SHARES = (
+    *("accuracy", "ok_accuracy", "precision", "recall", "specificity"),
+    *("referable_sensitivity", "referable_specificity"),
+)
 
 Interval = tuple[float, float]
 _UNDEFINED = (math.nan, math.nan)
 
 
 def intervals(scorer: Scorer, groups: Indices) -> dict[Key, Interval]:
-    """A percentile bootstrap over groups; Wilson's where every resample gives the same value."""
+    """A percentile bootstrap over groups; Wilson's where that is too narrow to be believed."""
     estimates = scorer.score()
     groups = np.unique(groups, return_inverse=True)[1]
     rounds = np.empty((RESAMPLES, len(estimates)))
@@ -31,10 +35,12 @@ def intervals(scorer: Scorer, groups: Indices) -> dict[Key, Interval]:
             result[key] = _UNDEFINED
             continue
         low, high = np.nanpercentile(values, [2.5, 97.5]).tolist()
-        collapsed = high - low < 1e-9
-        result[key] = (
-            _without_resampling(key, estimates, scorer, groups) if collapsed else (low, high)
-        )
+        if high - low < 1e-9:
+            low, high = _without_resampling(key, estimates, scorer, groups)
+        elif key.metric in _SHARES and (trials := _trials(key, scorer, groups)) < _FEW_PATIENTS:
+            least, most = wilson(estimates[key], trials)
+            low, high = min(low, least), max(high, most)
+        result[key] = low, high
     return result
 
 
@@ -60,47 +66,46 @@ def _without_resampling(
     key: Key, estimates: dict[Key, float], scorer: Scorer, groups: Indices
 ) -> Interval:
     """Each patient counts as one trial, however many images they have."""
-
-    def patients(among: NDArray[np.bool_]) -> int:
-        return len(np.unique(groups[among]))
-
-    value, everyone = estimates[key], int(groups.max()) + 1
-    support = scorer.confusion().sum(axis=1)
-    if key.metric == "accuracy":
-        return wilson(value, everyone)
-    if key.metric == "ok_accuracy":
-        return wilson(value, patients(scorer.is_ok))
+    value, support = estimates[key], scorer.confusion().sum(axis=1)
     if key.metric == "stage_balanced_accuracy":
         stages = [(among, hits) for among, hits in scorer.by_stage() if among.any()]
-        low, high = np.mean([wilson(h[among].mean(), patients(among)) for among, h in stages], 0)
+        bounds = [wilson(hits[among].mean(), len(set(groups[among]))) for among, hits in stages]
+        low, high = np.mean(bounds, axis=0)
         return low, high
     if key.metric in ("calibration_error", "brier"):
         return _UNDEFINED
     if key.metric == "quadratic_kappa":
         # At perfect agreement: the errors that Wilson's bound allows, falling as by chance.
         chance_errors = 1 - np.sum((support / support.sum()) ** 2)
-        low = max(-1, 1 - (1 - wilson(1, everyone)[0]) / chance_errors)
+        low = max(-1, 1 - (1 - wilson(1, len(set(groups)))[0]) / chance_errors)
         return (float(low), 1) if value == 1 else _UNDEFINED
-
     scope, _, metric = key.metric.replace("balanced_accuracy", "macro_recall").rpartition("_")
     if scope in ("macro", "weighted"):
         keys = [Key(metric, name) for name in scorer.classes]
-        bounds = np.array([_without_resampling(one, estimates, scorer, groups) for one in keys])
+        ends = np.array([_without_resampling(one, estimates, scorer, groups) for one in keys])
         weights = support if scope == "weighted" else support > 0
-        return average(bounds[:, 0], weights), average(bounds[:, 1], weights)
-    if scope == "referable":
+        return average(ends[:, 0], weights), average(ends[:, 1], weights)
+    if metric == "f1":  # a monotone function of the share of hits among all true or called
+        low, high = wilson(value / (2 - value), _trials(key, scorer, groups))
+        return 2 * low / (1 + low), 2 * high / (1 + high)
+    return wilson(value, _trials(key, scorer, groups))
+
+
+def _trials(key: Key, scorer: Scorer, groups: Indices) -> int:
+    """The patients behind a figure; for an AUC, the independent pairs."""
+    if key.of_class is None:
         actual = called = scorer.truth >= FIRST_REFERABLE_GRADE
     else:
         index = scorer.classes.index(key.of_class)
         actual, called = scorer.truth == index, scorer.predicted == index
-    if metric == "f1":  # a monotone function of the share of hits among all true or called
-        low, high = wilson(value / (2 - value), patients(actual | called))
-        return 2 * low / (1 + low), 2 * high / (1 + high)
-    trials = {
-        "precision": patients(called),
-        "recall": patients(actual),
-        "sensitivity": patients(actual),
-        "specificity": patients(~actual),
-        "auc": min(patients(actual), patients(~actual)),  # that many independent pairs
-    }
-    return wilson(value, trials[metric])
+    sides = {
+        "accuracy": [actual | ~actual],
+        "ok_accuracy": [scorer.is_ok],
+        "precision": [called],
+        "recall": [actual],
+        "sensitivity": [actual],
+        "specificity": [~actual],
+        "f1": [actual | called],
+        "auc": [actual, ~actual],
+    }[key.metric.removeprefix("referable_")]
+    return min(len(np.unique(groups[side])) for side in sides)

@@ -8,9 +8,11 @@ from retifuse.datasets.dataset import Sample
 from retifuse.evaluation.gallery import Exhibit, picture_of, preprocessing_stages
 from retifuse.evaluation.headlines import HEADLINES, SCREENING
 from retifuse.evaluation.metrics import CLASS_METRICS
-from retifuse.evaluation.report import Report
+from retifuse.evaluation.report import Findings, Report
 from retifuse.evaluation.scoring import Answers
 from retifuse.evaluation.verdict import verdict
+from retifuse.inference.description import describe_model
+from retifuse.inference.folder import model_version
 from retifuse.inference.model import Model
 
 _MISTAKES_SHOWN = 8
@@ -29,9 +31,10 @@ class ModelReport(Report):
         super().__init__(folder)
         self.manifest, self.answers = model.manifest, answers
         self.samples, self.show_ids = samples, show_ids
+        self.facts = {"Version": model_version(model.folder)} | describe_model(model.manifest)
 
     def write(
-        self, template: str, metrics: Mapping[str, Any], findings: Sequence[str], **content: object
+        self, template: str, metrics: Mapping[str, Any], findings: Findings, **content: object
     ) -> None:
         from retifuse.evaluation import plots  # Matplotlib is slow to import
 
@@ -46,6 +49,7 @@ class ModelReport(Report):
             template,
             findings,
             manifest=self.manifest,
+            facts=self.facts,
             metrics=metrics,
             verdict=verdict(metrics),
             mistakes=list(self._mistakes()),

@@ -8,23 +8,30 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from retifuse.datasets.classes import DR_GRADES, FIRST_REFERABLE_GRADE
 from retifuse.evaluation.intervals import wilson
 from retifuse.evaluation.metrics import Scorer
 
 
 def roc_curves(scorer: Scorer) -> Figure | None:
-    """Each class against the rest; None if the truth has only one class."""
+    """Each class against the rest, and referable DR; None if the truth has only one class."""
     figure, axes = _square()
+    chances, truth = scorer.probabilities, scorer.truth
+    curves = [
+        (name, truth == at, chances[:, at], f"C{at}") for at, name in enumerate(scorer.classes)
+    ]
+    if scorer.classes == DR_GRADES:
+        worse = chances[:, FIRST_REFERABLE_GRADE:].sum(axis=1)
+        curves.append(("Referable", truth >= FIRST_REFERABLE_GRADE, worse, "black"))
     lines, names = [], []
-    for index, name in enumerate(scorer.classes):
-        actual = scorer.truth == index
+    for name, actual, scores, colour in curves:
         if actual.any() and not actual.all():
-            ranks = np.unique(-scorer.probabilities[:, index], return_inverse=True)[1]
+            ranks = np.unique(-scores, return_inverse=True)[1]
             false, true = (
                 np.r_[0, np.bincount(ranks, side).cumsum()] / side.sum()
                 for side in (~actual, actual)
             )
-            lines += axes.plot(false, true)
+            lines += axes.plot(false, true, color=colour)
             names.append(name)
     if not lines:
         return None
@@ -94,7 +101,7 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
     # An early validation loss can be a hundred times the rest, which would flatten the curves.
     train, val = (max(record[key] for record in history) for key in ("train_loss", "val_loss"))
     grid[0, 0].set_ylim(0, 1.05 * max(train, min(val, 2.5 * train)))
-    grid[1, 0].legend(frameon=False, loc="lower right")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
 

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 REPORT_FILE = "report.html"
+Findings = Sequence[Mapping[str, Any]]  # as in audit.json
 
 
 class Report:
@@ -45,15 +46,16 @@ class Report:
         else:
             self.omitted.append(file)
 
-    def render(self, template: str, findings: Sequence[str], **content: object) -> None:
-        """`findings` are the audit's kinds alone: its messages name patients."""
+    def render(self, template: str, findings: Findings, **content: object) -> None:
+        """Of the audit's findings only shortcuts are quoted: the others name patients."""
         environment = Environment(
             loader=PackageLoader("retifuse.evaluation"), autoescape=True, undefined=StrictUndefined
         )
         environment.filters["picture"] = lambda pixels: as_data_url(pixels, 480)
         page = environment.get_template(template).render(
             figures=self._figures,
-            findings=Counter(findings),
+            findings=Counter(finding["kind"] for finding in findings),
+            shortcuts=[one["message"] for one in findings if one["kind"] == "shortcut"],
             headlines=headlines,
             screening_titles=SCREENING,
             class_metrics=CLASS_METRICS,

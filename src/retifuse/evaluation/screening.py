@@ -11,6 +11,13 @@ from retifuse.datasets.classes import DR_GRADES, FIRST_REFERABLE_GRADE, healthy_
 from retifuse.evaluation.intervals import wilson
 from retifuse.inference.predictions import Prediction
 
+_OUTCOMES = {
+    "true_positive": (True, True),
+    "false_negative": (True, False),
+    "false_positive": (False, True),
+    "true_negative": (False, False),
+}
+
 
 def screening(
     rows: Sequence[Prediction],
@@ -49,6 +56,10 @@ def screening(
         }
     defined = {name: v.tolist() if np.isfinite(v).all() else None for name, v in figures.items()}
     return {
+        "counts": {
+            name: int(np.sum((sick == is_sick) & (referred == is_referred)))
+            for name, (is_sick, is_referred) in _OUTCOMES.items()
+        },
         "prevalence": rate,
         "prevalence_is_stated": prevalence is not None,
         **{name: values and values[0] for name, values in defined.items()},

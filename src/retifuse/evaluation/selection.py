@@ -81,6 +81,8 @@ def select(
     trained, tuned = history.look_up(seen.appearances, seen.patients)
     by_image = model.manifest.provenance.recipe["split"]["by"] == "image"
     _leave_out(selection, trained if takes_validation else trained | tuned, overlap, by_image)
+    if ledger and split == "test" and listed and trained.image.mean() > 0.5:
+        notes.append("If the run split this data anew, --split-column none takes its test split.")
     if not history.further.is_whole:
         selection.n_seen = selection.n_seen or (0 if ledger else None)
         notes.append(

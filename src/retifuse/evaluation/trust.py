@@ -13,6 +13,7 @@ from retifuse.datasets.dataset import Sample
 from retifuse.errors import RejectedImageError, RetifuseError, UnreadableImageError
 from retifuse.evaluation import thresholds
 from retifuse.evaluation.gate_fitting import GATE_TERMS, fit_gate, open_gate
+from retifuse.evaluation.metrics import average
 from retifuse.images.degrade import degraded
 from retifuse.images.preprocess import check_modality, prepare_picture
 from retifuse.images.reader import read_scans
@@ -142,8 +143,10 @@ def _fit_thresholds(
     )
     if not is_shown:
         notes.append(
-            f"The validation images are too few, or too often wrong, to show an error rate of "
-            f"{aims.error_rate:.0%}. Answers less than {confidence:.0%} sure are uncertain."
+            f"The validation images ({weights.sum():.0f} patients, "
+            f"{np.average(labels != truth, weights=weights):.0%} wrong) cannot show that errors "
+            f"among ok answers stay within the aim of {aims.error_rate:.0%}; more may. Answers "
+            f"less than {confidence:.0%} sure are uncertain."
         )
     if manifest.classes != DR_GRADES:
         return Thresholds(confidence=confidence)
@@ -155,5 +158,11 @@ def _fit_thresholds(
         notes.append(
             f"The referable validation images are too few to show a sensitivity of "
             f"{aims.sensitivity:.0%}, so the referral threshold is set low, at {referable:.2f}."
+        )
+    referred = probabilities[:, FIRST_REFERABLE_GRADE:].sum(axis=1) >= referable
+    if (needless := average(referred, weights * ~sick)) > 0.5:
+        notes.append(
+            f"To find {aims.sensitivity:.0%} of referable DR, it also refers {needless:.0%} of the "
+            "other validation images. The network does not suit them well; train on their like."
         )
     return Thresholds(confidence=confidence, referable=referable)

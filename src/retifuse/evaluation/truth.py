@@ -7,6 +7,29 @@ from retifuse.datasets import classes as names
 from retifuse.datasets.dataset import Dataset
 from retifuse.datasets.labels import LEFT_OUT, ClassMap, labels_of, relabel
 from retifuse.errors import RetifuseError
+from retifuse.inference.manifest import Manifest
+
+
+def with_training_map(
+    pairs: Mapping[str, str] | None, dataset: Dataset, manifest: Manifest
+) -> tuple[ClassMap, list[str]]:
+    """Adds the training's pairs for words that the model does not know; and notes on the others.
+
+    A number may mean something else in other data, so its pair must be given again.
+    """
+    given, labels = ClassMap(pairs), {names.name_key(label) for label in labels_of(dataset)}
+    unmapped = {
+        source: target
+        for source, target in manifest.provenance.class_map.items()
+        if names.name_key(source) in labels and not given.mentions(source)
+    }
+    added = {
+        source: unmapped.pop(source)
+        for source in list(unmapped)
+        if not (names.match_class(source, manifest.classes) or names.name_key(source).isdigit())
+    }
+    note = f"The model was trained with {ClassMap(unmapped).as_options()}; here that is not done."
+    return ClassMap(added | given.pairs), [note] if unmapped else []
 
 
 def merged_classes(dataset: Dataset, classes: Sequence[str], merge: ClassMap) -> dict[str, str]:
@@ -39,7 +62,7 @@ def in_model_classes(
         problems = [problem for problem in dataset.problems if problem.split in ("", split)]
         missing = [sample for sample in dataset.missing if sample.split == split]
         dataset = replace(dataset, samples=listed, missing=missing, problems=problems)
-    relabelled = relabel(dataset, classes, translate)
+    relabelled = relabel(dataset, classes, translate, of_a_model=True)
     relabelled.require_sound(tolerate=["empty_class"])
     return relabelled, len(dataset.samples) - len(relabelled.samples)
 

@@ -24,7 +24,10 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
     elif not metrics["n_ok"]:
         sentences.append("It is sure of none of them.")
     if metrics.get("referable_sensitivity") is not None:
-        sentences.append(f"It refers {percent(metrics, 'referable_sensitivity')} of referable DR.")
+        sentence = f"It refers {percent(metrics, 'referable_sensitivity')} of referable DR"
+        if metrics["referable_specificity"] is not None:
+            sentence += f", and clears {percent(metrics, 'referable_specificity')} of the rest"
+        sentences.append(f"{sentence}.")
     present = {name: scores for name, scores in metrics["per_class"].items() if scores["n"]}
     weakest = min(present, key=lambda name: present[name]["recall"])
     if len(present) > 1 and (scores := present[weakest])["recall"] < 1:

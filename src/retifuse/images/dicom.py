@@ -1,6 +1,8 @@
 """DICOM fundus photographs and OCT, with their patient and eye."""
 
+import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,7 @@ _OTHER_DEVICES = {  # PS3.16 CID 4202 and 4210, as SNOMED CT codes and as the ol
     }.items()
     for code in codes.split()
 }
+_OPHTHALMIC = "1.2.840.10008.5.1.4.1.1.77.1.5."  # the start of the classes of eye pictures
 _JPEG_2000_STARTS = (b"\xff\x4f\xff\x51", b"\x00\x00\x00\x0cjP")
 _WANTED = "give a colour fundus photograph or OCT B-scans"
 
@@ -57,11 +60,13 @@ _WANTED = "give a colour fundus photograph or OCT B-scans"
 def read_dicom(path: Path) -> Scan:
     # Deferring large values leaves the pixels on disk until the header has passed its checks.
     dataset = pydicom.dcmread(path, force=True, defer_size="64 KB")
-    patient, eye = _identity(dataset)
+    whose = _identity(dataset)
     try:
         modality = _modality(dataset)
     except RejectedImageError as refusal:
-        return Scan(frames=[], size=(0, 0), patient=patient, eye=eye, refusal=str(refusal))
+        # Only a picture of an eye that goes ungraded leaves a gap in its patient's answer.
+        is_picture = str(dataset.get("SOPClassUID")).startswith((_OPHTHALMIC, *MODALITY_OF_CLASS))
+        return replace(whose, refusal=str(refusal), eye=whose.eye if is_picture else "")
     if "PixelData" not in dataset:
         raise UnreadableImageError("the DICOM file has no pixels, or is truncated; export it again")
     size = (int(dataset.Columns), int(dataset.Rows))
@@ -78,15 +83,21 @@ def read_dicom(path: Path) -> Scan:
         )
     if dataset.PhotometricInterpretation == "MONOCHROME1":
         frames = [np.invert(frame) for frame in frames]
-    return Scan(frames=frames, size=size, patient=patient, eye=eye, modality=modality)
+    return replace(whose, frames=frames, size=size, modality=modality)
 
 
-def read_header_identity(path: Path) -> tuple[str, str]:
+def read_header_identity(path: Path) -> Scan:
     return _identity(pydicom.dcmread(path, force=True, stop_before_pixels=True))
 
 
-def _identity(dataset: Dataset) -> tuple[str, str]:
-    return parse_patient(str(dataset.get("PatientID") or "")), _eye(dataset)
+def _identity(dataset: Dataset) -> Scan:
+    date, born = (str(dataset.get(keyword) or "") for keyword in ("StudyDate", "PatientBirthDate"))
+    return Scan(
+        patient=parse_patient(str(dataset.get("PatientID") or "")),
+        eye=_eye(dataset),
+        date=date,
+        born=f"{zlib.crc32(born.encode()) % 256:02x}" if born.strip("0") else "",
+    )
 
 
 def _modality(dataset: Dataset) -> Modality | None:
@@ -94,6 +105,8 @@ def _modality(dataset: Dataset) -> Modality | None:
     is_whole = sop_class == uid.MediaStorageDirectoryStorage or "SOPInstanceUID" in dataset
     if not sop_class or not (is_whole or "PixelData" in dataset):
         raise UnreadableImageError("the DICOM file is damaged or truncated; export it again")
+    if sop_class == uid.MediaStorageDirectoryStorage:
+        raise RejectedImageError("this is the index of a DICOM disc; give its folder")
     if sop_class not in MODALITY_OF_CLASS:
         raise RejectedImageError(f"this DICOM object is {uid.UID(sop_class).name}; {_WANTED}")
     for item in dataset.get("AcquisitionDeviceTypeCodeSequence") or ():

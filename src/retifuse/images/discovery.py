@@ -1,8 +1,10 @@
 """Finding the images in folders."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from retifuse.images.formats import SUFFIXES, sniff_format
@@ -10,14 +12,14 @@ from retifuse.images.formats import SUFFIXES, sniff_format
 OVERLAY_SUFFIXES = HEATMAP_SUFFIX, STREAMS_SUFFIX = ".heatmap.png", ".streams.png"
 _CLUTTER = {
     *"__macosx thumbs.db desktop.ini dicomdir @eadir __pycache__ lost+found $recycle.bin".split(),
-    "system volume information",
+    *("system volume information", "lockfile"),
 }
 
 
 @dataclass
 class Found:
     images: list[Path] = field(default_factory=list)
-    passed_over: int = 0
+    passed_over: Counter[str] = field(default_factory=Counter)  # by extension, or "hidden"
 
 
 def is_clutter(name: str) -> bool:
@@ -52,20 +54,40 @@ def walk_images(folder: Path, found: Found, ancestors: Collection[Path] = ()) ->
     except OSError:
         yield str(folder)  # so that it gets a row that says why
         return
+
+    @cache
+    def holds_dicom() -> bool:
+        return any(_format(folder / name) == "dicom" for name in names if "\0" not in name)
+
     for name in names:
         path = folder / name.rstrip("\0")
         if is_clutter(path.name):
-            found.passed_over += 1
+            found.passed_over["hidden or system"] += 1
         elif name.endswith("\0"):
             yield from walk_images(path, found, {*ancestors, real})
-        elif path.suffix.casefold() in SUFFIXES or (path.is_file() and _built_like_image(path)):
+        elif (
+            path.suffix.casefold() in SUFFIXES
+            or _format(path)
+            or (_is_stub(path) and holds_dicom())
+        ):
             yield str(path)
         else:
-            found.passed_over += 1
+            found.passed_over[path.suffix.casefold() or "other"] += 1
 
 
-def _built_like_image(path: Path) -> bool:
+def _format(path: Path) -> str | None:
     try:
-        return sniff_format(path) is not None
+        return sniff_format(path) if path.is_file() else None
     except OSError:
-        return True  # it may be one, so it gets a row that says why it could not be read
+        return "unknown"  # it may be an image, so it gets a row that says why it could not be read
+
+
+def _is_stub(path: Path) -> bool:
+    """What a failed copy leaves of a DICOM file: at most the zeros before its signature."""
+    is_bare = not path.suffix or path.suffix[1:].isdigit()
+    return (
+        is_bare
+        and path.is_file()
+        and path.stat().st_size < 132
+        and not any(path.read_bytes()[:128])
+    )

@@ -46,7 +46,7 @@ def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
         ) from error
 
 
-def read_identity(source: Source) -> tuple[str, str]:
+def read_identity(source: Source) -> Scan:
     """The patient and eye in the header of a DICOM file whose pixels cannot be read."""
     with suppress(Exception):  # as much of it may be damaged
         is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)
@@ -54,7 +54,7 @@ def read_identity(source: Source) -> tuple[str, str]:
             from retifuse.images.dicom import read_header_identity
 
             return read_header_identity(path)
-    return "", ""
+    return Scan()
 
 
 def _read_file(path: Path, min_side: int) -> list[Scan]:
@@ -81,5 +81,6 @@ def _read_file(path: Path, min_side: int) -> list[Scan]:
                 "export the scan as DICOM, or its B-scans as PNG or TIFF"
             )
     raise UnreadableImageError(
-        "not an image in a known format; export it as JPEG, PNG, TIFF, BMP, WebP or DICOM"
+        "not an image in a known format; unpack it if it is an archive, or export it as JPEG, PNG, "
+        "TIFF, BMP, WebP or DICOM"
     )

@@ -1,6 +1,7 @@
 """What every reader returns."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -11,8 +12,8 @@ Modality = Literal["oct", "fundus"]
 
 _NO_PATIENT = ("unknown", "none", "anon", "anonymous", "anonymized", "anonymised", "removed")
 _EYES = {
-    **dict.fromkeys(("l", "left", "os", "le"), "left"),
-    **dict.fromkeys(("r", "right", "od", "re"), "right"),
+    **dict.fromkeys(("l", "left", "os", "le", "lt"), "left"),
+    **dict.fromkeys(("r", "right", "od", "re", "rt"), "right"),
 }
 
 
@@ -20,10 +21,12 @@ _EYES = {
 class Scan:
     """One photograph, one B-scan, or the B-scans of one volume."""
 
-    frames: list[Pixels]
-    size: tuple[int, int]  # width and height as stored, before any reduced decoding
+    frames: list[Pixels] = field(default_factory=list)
+    size: tuple[int, int] = (0, 0)  # width and height as stored, before any reduced decoding
     patient: str = ""
     eye: str = ""
+    date: str = ""  # of the study, as YYYYMMDD
+    born: str = ""  # a byte from the birth date, enough to tell apart two people with one id
     modality: Modality | None = None  # only where the file itself declares it
     refusal: str = ""  # why a sound series is not for these models; it then has no frames
 
@@ -33,6 +36,11 @@ def parse_patient(text: str) -> str:
     return "" if text.strip().casefold() in _NO_PATIENT else text.strip()
 
 
+def patient_key(patient: str) -> str:
+    """Equal for ids that may be one, typed differently: `RX-0042`, `rx 42`."""
+    return " ".join(re.findall(r"[^\W\d_]+|[1-9]\d*|0(?!\d)", patient.casefold())) or patient
+
+
 def parse_eye(text: str) -> str:
     """`left` or `right` from any usual spelling, else empty: a wrong eye is worse than none."""
-    return _EYES.get(text.strip().casefold(), "")
+    return _EYES.get(text.casefold().replace(".", "").strip().removesuffix("eye").strip(), "")

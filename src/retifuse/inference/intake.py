@@ -60,4 +60,6 @@ class Sources:
         while some := list(islice(paths, 1000)):
             self._add(zlib.compress(os.fsencode("\0".join(some))), len(some))
         if found.passed_over:
-            log.info("%s: passed over %d hidden or other files", folder, found.passed_over)
+            kinds = ", ".join(f"{n} {kind}" for kind, n in found.passed_over.most_common(6))
+            total = found.passed_over.total()
+            log.info("%s: passed over %d hidden or other files (%s)", folder, total, kinds)

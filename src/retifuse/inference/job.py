@@ -21,7 +21,7 @@ from retifuse.inference.patients import Unit, check_unit, sum_up
 from retifuse.inference.predictions import HEATMAP_COLUMNS, Prediction, write_jsonl
 from retifuse.inference.predictor import Predictor
 from retifuse.inference.routing import load
-from retifuse.progress import track
+from retifuse.progress import log, track
 from retifuse.spreadsheets import write_csv
 
 Step = Callable[..., list[Prediction]]  # takes a file and its rows
@@ -65,7 +65,7 @@ def predict(
                 statuses.update(row.status for row in own)
                 yield from own
 
-        table = (row.as_row(columns) for row in (rows() if by == "image" else sum_up(rows(), by)))
+        table = (row.as_row(columns) for row in (rows() if by == "image" else _sum_up(rows(), by)))
         if not path:
             write_csv(sys.stdout, columns, table)
             return statuses
@@ -100,10 +100,17 @@ class _Work:
         return rows
 
 
+def _sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
+    sums = sum_up(rows, by)
+    if alone := sum(not (row.patient and (row.eye or by == "patient")) for row in sums):
+        log.warning("%d files are of no known %s, so each has a row of its own.", alone, by)
+    return sums
+
+
 def _check_output(path: Path) -> None:
     if path.suffix.casefold() not in (".csv", ".jsonl") or path.is_dir():
         raise RetifuseError(f"{path} must be a file that ends in .csv or .jsonl.")
-    if path.is_file() and is_label_table(path):
+    if path.suffix.casefold() == ".csv" and path.is_file() and is_label_table(path):
         raise RetifuseError(f"{path} holds labels, which would be lost. Choose another name.")
 
 

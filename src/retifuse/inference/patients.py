@@ -1,5 +1,6 @@
 """One answer for each eye or patient. The worst picture counts."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -46,7 +47,9 @@ def units(rows: Sequence[Prediction], by: Unit) -> list[list[int]]:
 
 def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
     if len(rows) == 1:
-        return replace(rows[0], eye="") if by == "patient" else rows[0]
+        seen = f"{rows[0].eye} eye only" if by == "patient" and rows[0].eye else ""
+        reason = "; ".join(filter(None, [seen, rows[0].reason]))
+        return replace(rows[0], eye="" if by == "patient" else rows[0].eye, reason=reason)
     labelled = [row for row in rows if row.label is not None]
     eye = rows[0].eye if by == "eye" else ""
     if not labelled:
@@ -57,9 +60,7 @@ def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
         return severity(row.label or "", classes), row.status == "ok", row.confidence or 0
 
     worst = max(labelled, key=rank)
-    graded_eyes = {row.eye for row in labelled} - {""}  # for these, a retake has succeeded
-    gaps = [row for row in rows if row.label is None and row.eye not in graded_eyes]
-    gaps = [row for row in gaps if row.role != "other"]
+    gaps = [row for row in rows if _is_a_gap(row, labelled)]
     referable = any(row.referable for row in labelled) if worst.referable is not None else None
     doubts = [worst.reason] if worst.status != "ok" else []
     gravest = max(severity(name, classes) for name in classes)
@@ -69,9 +70,30 @@ def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
         others = [row for row in labelled if row is not worst and row.status != "ok"]
         doubts += [f"{row.file} is uncertain: {row.reason}" for row in others[:1]]
         referable = None if gaps and not referable else referable
-    if rivals := {row.label for row in labelled if rank(row)[0] == rank(worst)[0]} - {worst.label}:
+    # A doubtful finding must not hide a sure one of less urgency.
+    least = rank(worst)[0] if worst.status == "ok" else min(1, rank(worst)[0])
+    if rivals := {row.label for row in labelled if rank(row)[0] >= least} - {worst.label}:
         doubts.append(f"other pictures show {', '.join(sorted(map(str, rivals)))}")
+    if len({row.born for row in rows} - {""}) > 1:
+        doubts.append("the files give different birth dates, so this id may be several people's")
     source = f"worst of {len(rows)} pictures" + (f", {worst.eye} eye" if worst.eye else "")
+    if by == "patient" and worst.eye and all(row.eye == worst.eye for row in labelled):
+        source += " only"
     status: Literal["uncertain", "ok"] = "uncertain" if doubts else "ok"
     reason = "; ".join([source, *doubts])
     return replace(worst, eye=eye, status=status, reason=reason, referable=referable)
+
+
+def _is_a_gap(row: Prediction, labelled: Sequence[Prediction]) -> bool:
+    """A picture without a label that no retake makes up for. An earlier visit's is no retake."""
+    if row.label is not None or (row.role == "other" and not row.eye):
+        return False
+    same_eye = [one for one in labelled if row.eye and one.eye == row.eye]
+    if row.role == "other":  # such as the scanning-laser picture that comes with a volume
+        return not same_eye
+    return not any(
+        one.date >= row.date
+        if one.date and row.date
+        else os.path.dirname(one.file) == os.path.dirname(row.file)
+        for one in same_eye
+    )

@@ -32,6 +32,8 @@ class Prediction:
     modality: Modality | None = None  # of the model that the picture was sent to
     role: Literal["picture", "slice", "other"] = "picture"  # `other` objects are no image
     flags: tuple[str, ...] = ()  # the doubts in `reason` that concern the picture itself
+    date: str = ""  # of a DICOM study, as YYYYMMDD
+    born: str = ""  # as in a `Scan`
     heatmap: str = ""  # the path of its overlay, if one was asked for
     stream_shares: str = ""  # with it, for a fused model
 

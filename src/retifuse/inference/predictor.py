@@ -93,17 +93,25 @@ class Predictor(ABC):
     def _prepare(self, name: str, source: Source) -> list[Series]:
         """Frames are numbered through the whole file."""
         patient, eye = patient_and_eye(os.path.basename(name))
-        row = Prediction(file=name, patient=patient, eye=eye)
+
+        def row_for(scan: Scan) -> Prediction:
+            return Prediction(
+                file=name,
+                patient=scan.patient or patient,
+                eye=scan.eye or eye,
+                date=scan.date,
+                born=scan.born,
+            )
+
         try:
             scans = self.read(source)
         except UnreadableImageError as error:
-            own_patient, own_eye = read_identity(source)
-            row = replace(row, patient=own_patient or patient, eye=own_eye or eye)
-            return [Series([Picture(replace(row, status="error", reason=str(error)))])]
+            row = replace(row_for(read_identity(source)), status="error", reason=str(error))
+            return [Series([Picture(row)])]
         is_numbered = sum(len(scan.frames) for scan in scans) > 1
         file, number = [], 1
         for scan in scans:
-            own = replace(row, patient=scan.patient or patient, eye=scan.eye or eye)
+            own = row_for(scan)
             if not scan.frames:
                 refused = replace(own, status="rejected", reason=scan.refusal, role="other")
                 file.append(Series([Picture(refused)]))

@@ -12,6 +12,7 @@ from pydicom import uid
 from pydicom.dataset import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
+from pydicom.valuerep import DA, TM
 
 import retifuse
 from retifuse.errors import RetifuseError
@@ -66,7 +67,9 @@ class ReportWriter:
         except Exception as error:  # the libraries raise every kind of exception on a bad header
             if isinstance(error, RetifuseError) or getattr(error, "errno", None):
                 raise
-            raise RetifuseError(f"its header is damaged ({type(error).__name__})") from error
+            raise RetifuseError(
+                f"its header is damaged ({type(error).__name__}); correct it, or export it again"
+            ) from error
         path = self._folder / f"{report.SOPInstanceUID}.dcm"
         with replacing(path) as scratch:
             scratch.write_bytes(content.getvalue())
@@ -85,14 +88,23 @@ def _header(source: Path) -> Dataset:
         raise RetifuseError(f"it has no {lacking[0]}, which a report must refer to")
     for keyword in _MAY_BE_EMPTY:
         header.setdefault(keyword, "")
+    for keyword, parse in (("PatientBirthDate", DA), ("StudyDate", DA), ("StudyTime", TM)):
+        try:
+            parse(header.get(keyword))
+        except ValueError:  # a placeholder, such as 00000000
+            setattr(header, keyword, "")
     if header.PatientSex not in ("M", "F", "O"):
         header.PatientSex = ""
     return header
 
 
 def _report(source: Dataset, row: Prediction, version: str) -> Dataset:
+    # A corrected image often keeps its UID, and a PACS would then keep the wrong report.
+    subject = [source.SOPInstanceUID, source.StudyInstanceUID, source.PatientID, version]
+    answer = [row.eye, row.status, row.label, row.referable]
+
     def derived_uid(role: str) -> str:
-        return uid.generate_uid(entropy_srcs=[role, source.SOPInstanceUID, version])
+        return uid.generate_uid(entropy_srcs=[role, repr(list(map(str, subject + answer)))])
 
     device = sr.DeviceObserverIdentifyingAttributes(
         uid=uid.generate_uid(entropy_srcs=["retifuse", version]), name="retifuse"

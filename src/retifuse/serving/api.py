@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict
 
 import retifuse
 from retifuse.errors import RetifuseError
+from retifuse.inference.patients import Unit, sum_up
 from retifuse.inference.predictions import Status
 from retifuse.serving import views
 from retifuse.serving.desk import Desk
@@ -44,7 +45,14 @@ class Row(BaseModel):
     reason: str
 
 
-def create_app(desk: Desk, *, token: str | None, local: bool, limits: Limits) -> FastAPI:
+def create_app(
+    desk: Desk,
+    *,
+    token: str | None,
+    local: bool,
+    limits: Limits,
+    dicom_state: Callable[[], dict[str, Any]] = dict,
+) -> FastAPI:
     app = FastAPI(
         title="retifuse",
         version=retifuse.__version__,
@@ -61,8 +69,11 @@ def create_app(desk: Desk, *, token: str | None, local: bool, limits: Limits) ->
         return FileResponse(PAGE / "index.html")
 
     @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok", "version": retifuse.__version__}
+    async def health() -> dict[str, Any]:
+        """With a DICOM node, also its queues; `degraded` while it cannot report or deliver."""
+        state = await run_in_threadpool(dicom_state)
+        status = "degraded" if state.get("trouble") else "ok"
+        return {"status": status, "version": retifuse.__version__} | (state and {"dicom": state})
 
     @app.get("/v1/models")
     def models() -> list[dict[str, Any]]:
@@ -70,9 +81,12 @@ def create_app(desk: Desk, *, token: str | None, local: bool, limits: Limits) ->
         return [views.describe(model) for model in predictor.models()]
 
     @app.post("/v1/predict", response_model=list[Row], responses=_REFUSALS)
-    async def predict(files: list[UploadFile], roles: bool = False) -> JSONResponse:
+    async def predict(
+        files: list[UploadFile], by: Unit = "image", roles: bool = False
+    ) -> JSONResponse:
         """A row for each image and each B-scan of a volume. A broken file gets an error row.
 
+        `by` sums them up by eye or by patient.
         `roles` adds `role`, which is `slice` on the rows that the next summary stands for.
         """
         columns = [*predictor.columns, *["role"] * roles]
@@ -81,7 +95,8 @@ def create_app(desk: Desk, *, token: str | None, local: bool, limits: Limits) ->
             answers = await asyncio.gather(
                 *map(asyncio.wrap_future, map(desk.submit, names, paths))
             )
-        return JSONResponse([row.as_row(columns) for rows in answers for row in rows])
+        rows = sum_up((row for rows in answers for row in rows), by)
+        return JSONResponse([row.as_row(columns) for row in rows])
 
     @app.post("/v1/pictures", responses=_REFUSALS)
     async def pictures(file: UploadFile) -> list[str]:

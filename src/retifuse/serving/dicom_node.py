@@ -5,20 +5,18 @@ PACS has them; then they move to reports/. A damaged image moves to failed/.
 """
 
 import logging
-import re
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any
 
-import pydicom
 from pydicom import uid
 from pynetdicom import AE, ALL_TRANSFER_SYNTAXES, evt
 from pynetdicom.events import Event
-from pynetdicom.status import code_to_category
 
 from retifuse.errors import RetifuseError
 from retifuse.files import claimed_folder, replacing, sync_folder
@@ -26,25 +24,17 @@ from retifuse.images.dicom import MODALITY_OF_CLASS, can_decode
 from retifuse.inference.structured_report import ReportWriter
 from retifuse.progress import log
 from retifuse.serving.desk import Desk
+from retifuse.serving.pacs import AE_TITLE, Peer
 
-AE_TITLE = "RETIFUSE"
 SECONDS_BETWEEN_TRIES = 10
 _SUCCESS, _OUT_OF_RESOURCES = 0, 0xA700
 _AT_ONCE = 16
 _VERIFICATION = "1.2.840.10008.1.1"
-
-
-class Peer(NamedTuple):
-    title: str
-    host: str
-    port: int
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"([ -?A-\[\]-~]{1,16})@(.+):(\d{1,5})", text)
-        if not match or int(match[3]) > 65535:
-            raise RetifuseError(f"--pacs takes TITLE@HOST:PORT, as PACS@pacs:104, not {text!r}.")
-        return cls(match[1], match[2].strip("[]"), int(match[3]))
+# No model takes these, but their eyes must get a report that says so.
+_WIDE_FIELD = (
+    uid.WideFieldOphthalmicPhotographyStereographicProjectionImageStorage,
+    uid.WideFieldOphthalmicPhotography3DCoordinatesImageStorage,
+)
 
 
 class DicomNode:
@@ -54,7 +44,7 @@ class DicomNode:
         self._desk, self._folder, self._pacs = desk, folder, pacs
         self._inbox, self._outbox = folder / "inbox", folder / "outbox"
         self._reports, self._failed = folder / "reports", folder / "failed"
-        self._stopping = threading.Event()
+        self._stopping, self._troubles = threading.Event(), dict[str, str]()
         self._arrived, self._written = threading.Event(), threading.Event()
         logging.getLogger("pynetdicom").setLevel(logging.CRITICAL)  # its messages quote data sets
         self._receiver = AE(AE_TITLE)
@@ -66,7 +56,7 @@ class DicomNode:
         syntaxes = [syntax for syntax in ALL_TRANSFER_SYNTAXES if can_decode(uid.UID(syntax))]
         # Offered a choice, a sender must not be led to compress with loss.
         syntaxes.sort(key=lambda syntax: uid.UID(syntax).is_compressed)
-        for sop_class in MODALITY_OF_CLASS:
+        for sop_class in (*MODALITY_OF_CLASS, *_WIDE_FIELD):
             self._receiver.add_supported_context(sop_class, syntaxes)
 
     @contextmanager
@@ -74,9 +64,16 @@ class DicomNode:
         for folder in (self._folder, self._inbox, self._outbox, self._reports, self._failed):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with claimed_folder(self._folder):
-            handlers: list[evt.EventHandlerType] = [(evt.EVT_C_STORE, self._store)]
+            handlers: list[evt.EventHandlerType] = [
+                (evt.EVT_C_STORE, self._store),
+                (evt.EVT_REJECTED, _log_stranger),
+                (evt.EVT_ACCEPTED, _log_other_objects),
+            ]
             self._receiver.start_server((host, port), block=False, evt_handlers=handlers)
-            jobs = ((self._report, self._arrived), (self._forward, self._written))
+            jobs = (
+                ("Reporting", self._report, self._arrived),
+                ("Delivery", self._forward, self._written),
+            )
             threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs]
             for thread in threads:
                 thread.start()
@@ -88,6 +85,13 @@ class DicomNode:
                     signal.set()
                 for thread in threads:
                     thread.join()
+                if waiting := (state := self.state())["inbox"] + state["outbox"]:
+                    log.info("%d images and reports wait for the next start", waiting)
+
+    def state(self) -> dict[str, Any]:
+        folders = (self._inbox, self._outbox, self._failed)
+        counts = {folder.name: len(list(folder.glob("*.dcm"))) for folder in folders}
+        return counts | {"trouble": "; ".join(filter(None, list(self._troubles.values())))}
 
     def _store(self, event: Event) -> int:
         try:
@@ -100,14 +104,22 @@ class DicomNode:
         self._arrived.set()
         return _SUCCESS
 
-    def _repeat(self, step: Callable[[], None], woken: threading.Event) -> None:
+    def _repeat(self, job: str, step: Callable[[], None], woken: threading.Event) -> None:
         while not self._stopping.is_set():
             woken.clear()
+            trouble = ""
             try:
                 step()
-            except Exception as error:  # a full disk, a lost PACS: the files stay for the next try
-                cause = getattr(error, "strerror", None) or type(error).__name__
-                log.error("The DICOM node will try again: %s", cause)
+            except RetifuseError as error:
+                trouble = str(error)
+            except Exception as error:  # as on a full disk; the files stay for the next try
+                trouble = getattr(error, "strerror", None) or type(error).__name__
+            if trouble != self._troubles.get(job, ""):
+                news = (
+                    f"has stopped, and will be tried again: {trouble}" if trouble else "works again"
+                )
+                self._troubles[job] = trouble
+                log.error("%s %s %s.", time.strftime("%Y-%m-%d %H:%M:%S"), job, news)
             woken.wait(SECONDS_BETWEEN_TRIES)
 
     def _report(self) -> None:
@@ -123,30 +135,29 @@ class DicomNode:
                 except RetifuseError as error:
                     problem = str(error)
                 if problem:
-                    log.error(
-                        "%s is set aside: %s", path.replace(self._failed / path.name), problem
-                    )
+                    log.error("%s is set aside: %s", _move(path, self._failed), problem)
                 else:
                     path.unlink()
                 self._written.set()
 
     def _forward(self) -> None:
         paths = sorted(self._outbox.glob("*.dcm"))
-        if not (self._pacs and paths):
-            return
-        sender = AE(AE_TITLE)
-        sender.connection_timeout = sender.acse_timeout = 10
-        syntaxes = [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian]
-        sender.add_requested_context(uid.ComprehensiveSRStorage, syntaxes)
-        association = sender.associate(self._pacs.host, self._pacs.port, ae_title=self._pacs.title)
-        sent = 0
-        for path in paths:
-            if self._stopping.is_set() or not association.is_established:
-                break
-            status = association.send_c_store(pydicom.dcmread(path)).get("Status")
-            if status is not None and code_to_category(status) in ("Success", "Warning"):
-                path.replace(self._reports / path.name)
-                sent += 1
-        association.release()
-        if sent < len(paths):
-            log.warning("The PACS has not taken %d reports; they wait.", len(paths) - sent)
+        if self._pacs and paths:
+            for path in self._pacs.deliver(takewhile(lambda _: not self._stopping.is_set(), paths)):
+                _move(path, self._reports)
+
+
+def _move(path: Path, folder: Path) -> Path:
+    folder.mkdir(mode=0o700, exist_ok=True)  # it may have been archived
+    return path.replace(folder / path.name)
+
+
+def _log_stranger(event: Event) -> None:
+    caller = event.assoc.requestor
+    log.warning("%r at %s was refused; is it a --dicom-caller?", caller.ae_title, caller.address)
+
+
+def _log_other_objects(event: Event) -> None:
+    if not event.assoc.accepted_contexts:
+        offered = {uid.UID(str(one.abstract_syntax)).name for one in event.assoc.rejected_contexts}
+        log.warning("A sender offered only what is not read: %s.", ", ".join(sorted(offered)[:3]))

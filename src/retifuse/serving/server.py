@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import uvicorn
 
@@ -60,15 +60,18 @@ def serve(
         )
         desk = Desk(predictor)
         stack.callback(desk.close)
+        dicom_state: Callable[[], dict[str, Any]] = dict
         if dicom_port:
-            from retifuse.serving.dicom_node import AE_TITLE, DicomNode, Peer  # slow to import
+            from retifuse.serving.dicom_node import DicomNode  # slow to import
+            from retifuse.serving.pacs import AE_TITLE, Peer
 
             peer = Peer.parse(pacs) if pacs else None
             node = DicomNode(desk, Path(dicom_folder), callers=dicom_callers, pacs=peer)
             _listen(lambda: stack.enter_context(node.listening(host, dicom_port)), host, dicom_port)
-            log.info("DICOM: %s on port %d; reports go to %s", AE_TITLE, dicom_port, dicom_folder)
+            dicom_state, goal = node.state, pacs or Path(dicom_folder, "reports")
+            log.info("DICOM: %s on port %d; reports go to %s", AE_TITLE, dicom_port, goal)
         limits = Limits(request_bytes=max_megabytes * 2**20, waiting_requests=max_waiting)
-        app = create_app(desk, token=token, local=local, limits=limits)
+        app = create_app(desk, token=token, local=local, limits=limits, dicom_state=dicom_state)
         shown = f"[{host}]" if ":" in host else host
         log.info("Open http://%s:%d. Research use only.", shown, listener.getsockname()[1])
         uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])

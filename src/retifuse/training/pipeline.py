@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from retifuse.datasets.dataset import Dataset
+from retifuse.datasets.headings import Columns
 from retifuse.datasets.loader import load_dataset
-from retifuse.datasets.tables import Columns
 from retifuse.errors import UnreadableImageError
 from retifuse.evaluation.trust import fit_trust
 from retifuse.files import StrPath, new_folder
@@ -119,7 +119,7 @@ def _train_and_export(
     val = [dataset.samples[row] for row in examples.val]
     groups = ledger.groups(examples.val)
     if not run.model.exists():
-        log.info("Exporting to ONNX")
+        log.info("Exporting to ONNX and checking it; a large network takes a minute")
         origin = provenance_of(networks[-1], recipe, dataset, examples, hardware.precision, start)
         with new_folder(run.model) as scratch:
             manifest = manifest_of(networks[-1], recipe, examples, ledger, origin)

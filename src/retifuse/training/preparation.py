@@ -41,6 +41,8 @@ def trainable(
             f"Training needs two classes or more, and {dataset.source} has {list(classes)}."
         )
     log.info("Recipe %s; classes %s", recipe.name, ", ".join(classes))
+    if any(sample.split for sample in dataset.samples):
+        log.info("The data's own split is used; --split-column none draws the recipe's instead")
     return dataset, classes
 
 

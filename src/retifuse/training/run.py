@@ -85,7 +85,10 @@ class Run(PathLike[str]):
             if theirs.get(key) != ours.get(key)
         ]
         if their_data != data_digest:
-            changes.append("its images, labels or splits differ, or its options")
+            changes.append(
+                "its images, labels or splits differ, or one of --from, --against, --external, "
+                "--seeds and --tune"
+            )
         if changes:
             raise RetifuseError(
                 f"{self.folder} holds another run: {'; '.join(changes[:4])}. "

@@ -38,9 +38,11 @@ def report_run(
     report.write(
         "training.html",
         answers.metrics(),
-        [finding["kind"] for finding in run.findings()],
+        run.findings(),
         notes=[*notes, *model.manifest.calibration.notes],
         parts=count_parts(examples, ledger),
+        patients=count_patients(ledger),
+        kept=_kept_epoch(history, model.manifest.provenance.recipe["training"]["keep"]),
         recipe=(run.folder / RECIPE_FILE).read_text(encoding="utf-8"),
     )
 
@@ -52,3 +54,14 @@ def count_parts(examples: Examples, ledger: Ledger) -> dict[str, NDArray[np.intp
         for part in (*SPLITS, LEAKING, SURPLUS, UNREADABLE)
         if part in ledger.splits
     }
+
+
+def count_patients(ledger: Ledger) -> dict[str, int]:
+    return {part: len(set(ledger.patients[ledger.splits == part]) - {""}) for part in SPLITS}
+
+
+def _kept_epoch(history: list[dict[str, Any]], keep: str) -> int:
+    """Of the last stage."""
+    own = [record for record in history if record["stage"] == history[-1]["stage"]]
+    kept = min(own, key=lambda record: record["val_loss"]) if keep == "best" else own[-1]
+    return int(kept["epoch"])

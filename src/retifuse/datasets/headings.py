@@ -1,0 +1,99 @@
+"""Which column of a label table holds what."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from retifuse.datasets.classes import name_key
+from retifuse.images.scan import parse_eye
+
+NONE = "none"  # in place of a heading: go without that column
+Places = dict[str, int]  # by role
+
+_USUAL = {  # in order of preference
+    "image": "image image_name image_path image_id id_code filename file_name file path "
+    "image_file photo photograph",
+    "label": "label class diagnosis retinopathy_grade dr_grade grade level",
+    "patient": "patient patient_id patientid subject subject_id",
+    "eye": "eye laterality",
+    "split": "split subset partition set",
+}
+_PATIENT = re.compile(
+    r"(patient|pat|pt|subject|subj|participant|person)(id|no|nr|num|number|code|identifier)?"
+    r"|(hospital|hosp|unit|nhs|chart|medicalrecord)(no|nr|num|number)|mrn|pid"
+)
+_MAY_NAME_SOMEONE = re.compile(
+    r"(^|_)(id|no|nr|num|number|code|ref|case|(sur)?name|initials)(_|$)|#|pat.*id|(case|study)id"
+)
+_NAMES_SOMETHING_ELSE = re.compile(
+    "site|cent|clinic|device|camera|grader|reader|visit|slice|frame|scan|image|file|class|label"
+)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The headings of a table's columns, where they are not the usual ones.
+
+    `"none"` goes without a patient or eye column, or without the data's own split.
+    """
+
+    image: str | None = None
+    label: str | None = None
+    patient: str | None = None
+    eye: str | None = None
+    split: str | None = None
+    others: tuple[str, ...] = ()  # further columns to read, such as a site
+
+    def by_role(self) -> dict[str, str | None]:
+        """Less the roles to go without."""
+        return {role: heading for role in _USUAL if (heading := getattr(self, role)) != NONE}
+
+
+def find_places(header: Sequence[str], columns: Columns) -> Places:
+    keys, named = [name_key(cell) for cell in header], columns.by_role()
+    claimed = {name_key(heading) for heading in named.values() if heading}
+    places = {}
+    for role, heading in named.items():
+        usual = _USUAL[role].split()
+        if role == "patient":
+            usual += [key for key in keys if _PATIENT.fullmatch(re.sub(r"[\W_]", "", key))]
+        wanted = [name_key(heading)] if heading else [key for key in usual if key not in claimed]
+        if found := [keys.index(key) for key in wanted if key in keys]:
+            places[role] = found[0]
+    return places
+
+
+def readings(header: Sequence[str], columns: Columns) -> dict[str, list[str]]:
+    """The header by eye, if each eye has its own columns; else under ""; empty if it is none."""
+
+    def is_header(line: Sequence[str]) -> bool:
+        return {"image", "label"} <= find_places(line, columns).keys()
+
+    if is_header(header):
+        return {"": list(header)}
+    by_eye = {eye: [_for_eye(cell, eye) for cell in header] for eye in ("right", "left")}
+    return by_eye if all(map(is_header, by_eye.values())) else {}
+
+
+def label_rivals(header: Sequence[str]) -> list[str]:
+    """Headings of which any could be the labels'."""
+    keys = [name_key(cell) for cell in header]
+    rivals = [key for key in _USUAL["label"].split() if key in keys]
+    return rivals if len(rivals) > 1 and "label" not in rivals else []
+
+
+def may_name_patients(heading: str, values: Sequence[str]) -> bool:
+    """Whether it is headed like an id, and its values repeat, but only a few times each."""
+    key, filled = name_key(heading), [value for value in values if value]
+    is_an_id = _MAY_NAME_SOMEONE.search(key) and not _NAMES_SOMETHING_ELSE.search(key)
+    return bool(is_an_id) and max(5, len(filled) / 30) <= len(set(filled)) < len(filled)
+
+
+def _for_eye(heading: str, eye: str) -> str:
+    """`RE grade` is `grade` to the right eye, and nothing to the left."""
+    words = re.findall(r"[^\W_]+", heading)
+    sides = {parse_eye(word) for word in words} - {""}
+    if not sides:
+        return heading
+    rest = (word for word in words if not parse_eye(word) and word.casefold() != "eye")
+    return " ".join(rest) if sides == {eye} else ""

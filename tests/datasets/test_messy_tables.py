@@ -1,0 +1,129 @@
+"""Spreadsheets as clinics keep them must not put one person on both sides of a split."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+from drawing import fundus, save, write_table
+
+import retifuse
+from retifuse import Columns, RetifuseError
+from retifuse.datasets.classes import DR_GRADES
+from retifuse.datasets.dataset import Sample
+from retifuse.datasets.kinship import guess_kin
+from retifuse.datasets.labels import ClassMap, derive_classes
+from retifuse.datasets.loader import load_dataset
+from retifuse.datasets.splits import SplitSettings, assign_splits
+from retifuse.datasets.tables import read_table
+
+
+@pytest.fixture
+def read(tmp_path):
+    def rows_of(header, rows, **columns):
+        return read_table(write_table(tmp_path / "a.csv", header, rows), Columns(**columns))
+
+    return rows_of
+
+
+@pytest.mark.parametrize("heading", ["Hosp No.", "MRN", "Patient #", "PatientNumber", "Pt ID"])
+def test_usual_headings_of_patient_ids(read, heading):
+    assert read(f"Photo,Grade,{heading}", [("a", 0, "P1")])[0].patient == "P1"
+
+
+def test_a_column_that_may_hold_patients_must_be_settled(read):
+    rows = [(f"{at}.png", 0, at // 2, at % 3, 50 + at // 2) for at in range(20)]
+    header = "image,label,Study ID,site_id,Patient age"
+    with pytest.raises(RetifuseError, match='--patient-column "Study ID"'):
+        read(header, rows)
+    assert read(header, rows, patient="study id")[3].patient == "1"
+    assert read(header, rows, patient="none")[3].patient == ""
+    assert read(header.replace("Study ID", "weight"), rows)[3].patient == ""
+
+
+def test_ditto_marks_repeat_the_cell_above(read):
+    rows = read("image,label,patient", [("a", 2, "P1"), ("b", '""""', "〃"), ("c", 0, "ditto")])
+    assert [(row.label, row.patient) for row in rows] == [("2", "P1"), ("2", "P1"), ("0", "P1")]
+
+
+def test_ids_on_first_rows_alone_are_refused(read):
+    rows = [(f"{at}.png", 0, "" if at % 2 else f"P{at}") for at in range(10)]
+    with pytest.raises(RetifuseError, match="row 3 and others have none"):
+        read("image,label,patient", rows)
+
+
+@pytest.mark.parametrize(
+    "header", ["RE photo,RE grade,LE photo,LE grade", "Image (OD),Label (OD),Image (OS),Label (OS)"]
+)
+def test_a_row_may_hold_both_eyes(read, header):
+    rows = read(
+        f"{header},patient", [("a", 0, "b", 2, "P1"), ("c", 1, "d", 3, ""), ("", "", "e", 4, "P3")]
+    )
+    assert [(row.image, row.label, row.eye, row.patient) for row in rows] == [
+        *(("a", "0", "right", "P1"), ("b", "2", "left", "P1")),
+        *(("c", "1", "right", "c"), ("d", "3", "left", "c")),
+        ("e", "4", "left", "P3"),
+    ]
+
+
+def test_freely_typed_grades_make_no_classes_of_their_own(tmp_path):
+    labels = 3 * ["0", "No retinopathy", "Mild", "2", "Mod NPDR", "PDR", "3", "U/G", "?mod"]
+    for at in range(len(labels)):
+        (tmp_path / f"{at}.png").touch()
+    table = write_table(tmp_path / "a.csv", "image,label", enumerate(labels))
+    dataset, classes = derive_classes(load_dataset(table), ClassMap({}), DR_GRADES)
+    assert classes == DR_GRADES
+    assert ["'?mod' is none of" in problem.message for problem in dataset.problems] == [True]
+
+
+def test_ids_that_differ_only_in_dress_are_reported(tmp_path):
+    ids = ["0412037", "412037", "RX-12", "rx 12", "1-12", "11-2"]
+    rows = [
+        (save(tmp_path / f"{at}.png", fundus(at)).name, at % 2, one) for at, one in enumerate(ids)
+    ]
+    audit = retifuse.audit(write_table(tmp_path / "a.csv", "image,label,patient", rows))
+    assert sorted(one.files for one in audit.findings if one.kind == "similar_patients") == [
+        ["0.png", "1.png"],
+        ["2.png", "3.png"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "patients"),
+    [
+        ("{label}/person {n}/visit/{at}.png", ["", ""]),
+        ("{label}/{n:03}_{eye}_{at}.png", ["", ""]),
+        ("{at}.png", ["{n}", "{n:07}"]),
+    ],
+)
+def test_one_persons_images_stay_together(name, patients):
+    samples = []
+    for at in range(120):
+        facts = {"at": at, "n": at // 2, "eye": ("OD", "OS")[at % 2], "label": "ab"[at // 2 % 2]}
+        patient = patients[at % 2].format(**facts)
+        samples.append(
+            Sample(path=Path(), name=name.format(**facts), label=facts["label"], patient=patient)
+        )
+    homes = defaultdict(set)
+    for at, part in enumerate(assign_splits(samples, np.arange(120), SplitSettings(), 0)):
+        homes[at // 2].add(part)
+    assert {len(parts) for parts in homes.values()} == {1}
+    assert len(set().union(*homes.values())) == 3
+
+
+@pytest.mark.parametrize("name", ["class {label}/{at}.png", "camera {camera}/{at}_left_x.png"])
+def test_classes_and_devices_are_no_kin(name):
+    samples = [
+        Sample(
+            path=Path(), name=name.format(at=at, label=at % 12, camera=at % 5), label=str(at % 12)
+        )
+        for at in range(120)
+    ]
+    assert set(guess_kin(samples)) == {""}
+
+
+def test_the_datas_own_split_can_be_set_aside(tmp_path):
+    for name in ("train/A/1.png", "train/B/2.png", "test/A/3.png"):
+        save(tmp_path / name, fundus())
+    samples = load_dataset(tmp_path, Columns(split="none")).samples
+    assert [(sample.label, sample.split) for sample in samples] == [("A", ""), ("A", ""), ("B", "")]
