@@ -5,8 +5,12 @@ import shlex
 import shutil
 from pathlib import Path
 
+import openpyxl
 import pytest
+import typer
 from drawing import oct_folders, write_table
+
+from retifuse.cli.app import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("src/**/README.md")])
@@ -26,11 +30,17 @@ def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("manual")
     shutil.copytree(ROOT / "examples", root / "examples")
     oct_folders(root / "data", patients=5, scans=1)
-    scans = sorted(oct_folders(root / "scans", patients=3, first=1000, scans=1).glob("*/*"))
+    scans = sorted(oct_folders(root / "scans", patients=6, first=1000, scans=1).glob("*/*"))
     rows = [
         (path.relative_to(root), path.parent.name, "AB"[at % 2]) for at, path in enumerate(scans)
     ]
     write_table(root / "clinic.csv", "image,label,site", rows)
+    book = openpyxl.Workbook()
+    for line in (["Macula clinic, 2026"], [], ["Hospital No", "Photo", "Diagnosis"]):
+        book.active.append(line)
+    for at, path in enumerate(sorted(root.glob("data/*/*"))):
+        book.active.append([f"H{at}", path.stem, path.parent.name.title()])
+    book.save(root / "ours.xlsx")
     return root
 
 
@@ -46,6 +56,14 @@ def test_the_examples_run(folder, shell, monkeypatch):
         for code in blocks(page, "python"):
             exec(code, {})
     assert ran >= 10
+
+
+def test_the_commands_that_cannot_run_here_have_valid_options():
+    text = "".join(block for page in PAGES for block in blocks(page, "console"))
+    lines = re.findall(r"^retifuse (.*)", text.replace("\\\n", ""), re.M)
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        typer.main.get_command(app).commands[name].make_context(name, arguments)
+    assert len(lines) >= 10
 
 
 def test_the_example_recipes_are_valid(tmp_path):

@@ -141,8 +141,8 @@ def _blaming(path: Path, scratch: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        named = error.filename2 or error.filename
-        if error.errno and (not named or Path(str(named)).is_relative_to(scratch)):
+        named = Path(os.path.abspath(str(error.filename2 or error.filename or scratch)))
+        if error.errno and named.is_relative_to(os.path.abspath(scratch)):
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
 

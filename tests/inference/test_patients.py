@@ -34,8 +34,12 @@ def test_only_a_retake_makes_up_for_an_ungradable_picture(graded, failed, is_cle
     assert (row.status, row.referable) == (("ok", False) if is_cleared else ("uncertain", None))
 
 
-def test_two_people_with_one_id_are_uncertain():
-    (row,) = sum_up([replace(HEALTHY, born="01"), replace(HEALTHY, born="02")], "patient")
+@pytest.mark.parametrize(
+    "two",
+    [({"born": "01"}, {"born": "02"}), ({"file": "a/7_right.jpg"}, {"file": "b/7_right.jpg"})],
+)
+def test_two_people_with_one_id_are_uncertain(two):
+    (row,) = sum_up([replace(HEALTHY, **one) for one in two], "patient")
     assert (row.status, "several people" in row.reason) == ("uncertain", True)
 
 

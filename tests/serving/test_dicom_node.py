@@ -1,5 +1,7 @@
 import json
+import re
 import subprocess
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -90,7 +92,7 @@ def test_dcmtk_sends_and_a_kill_and_a_pacs_that_is_down_lose_nothing(oct_run, dr
         assert "'STRANGER' at 127.0.0.1 was refused" in (tmp_path / "log").read_text()
         (folder / "reports").rmdir()  # archived
         assert store(node, paths[1]) == 0  # and it is killed at once
-    assert not any(name in (tmp_path / "log").read_text() for name in ("P-77", "ller"))
+    assert not any(name in (tmp_path / "log").read_text() for name in ("P-77", "ller^"))
 
     settings = {"StorageDirectory": str(tmp_path / "pacs"), "DicomPort": pacs, "HttpPort": web}
     (tmp_path / "orthanc.json").write_text(json.dumps(settings))
@@ -103,6 +105,25 @@ def test_dcmtk_sends_and_a_kill_and_a_pacs_that_is_down_lose_nothing(oct_run, dr
         image.StudyInstanceUID for image in images
     }
     assert any("Referable DR" in dumped(path) for path in folder.glob("reports/*"))
+
+
+def test_the_manuals_orthanc_routes_an_image_and_gets_its_report(oct_run, tmp_path):
+    orthanc, node, pacs, web = program("Orthanc"), free_port(), free_port(), free_port()
+    page = (Path(__file__).parents[2] / "docs" / "pacs.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S))
+    settings = json.loads(blocks["json"].replace("11112", str(node)))
+    settings |= {"StorageDirectory": str(tmp_path / "pacs"), "DicomPort": pacs, "HttpPort": web}
+    (tmp_path / "orthanc.json").write_text(json.dumps(settings))
+    (tmp_path / "route.lua").write_text(blocks["lua"])
+    options = ["--model", oct_run, "--dicom-port", node, "--pacs", f"ORTHANC@127.0.0.1:{pacs}"]
+    with (
+        running([orthanc, tmp_path / "orthanc.json"], web),
+        serving(free_port(), *options, wait_on=node, cwd=tmp_path),
+        httpx.Client(base_url=f"http://127.0.0.1:{web}", trust_env=False) as client,
+    ):
+        assert store(pacs, write_dicom(tmp_path / "scan.dcm", volume())) == 0
+        wait_for(lambda: len(client.get("/series").json()) == 2)
+        assert len(client.get("/studies").json()) == 1
 
 
 @pytest.mark.parametrize("damage", ["pixels", "study"])

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal, get_args
 
 from retifuse.datasets.classes import severity
+from retifuse.datasets.layouts import patient_and_eye
 from retifuse.errors import RetifuseError
 from retifuse.inference.predictions import Prediction
 
@@ -47,7 +48,9 @@ def units(rows: Sequence[Prediction], by: Unit) -> list[list[int]]:
 
 def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
     if len(rows) == 1:
-        seen = f"{rows[0].eye} eye only" if by == "patient" and rows[0].eye else ""
+        seen = (
+            f"{rows[0].eye} eye only" if by == "patient" and rows[0].eye and rows[0].label else ""
+        )
         reason = "; ".join(filter(None, [seen, rows[0].reason]))
         return replace(rows[0], eye="" if by == "patient" else rows[0].eye, reason=reason)
     labelled = [row for row in rows if row.label is not None]
@@ -74,14 +77,22 @@ def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
     least = rank(worst)[0] if worst.status == "ok" else min(1, rank(worst)[0])
     if rivals := {row.label for row in labelled if rank(row)[0] >= least} - {worst.label}:
         doubts.append(f"other pictures show {', '.join(sorted(map(str, rivals)))}")
-    if len({row.born for row in rows} - {""}) > 1:
-        doubts.append("the files give different birth dates, so this id may be several people's")
+    if sign := _sign_of_several_people(rows):
+        doubts.append(f"{sign}, so this id may be several people's")
     source = f"worst of {len(rows)} pictures" + (f", {worst.eye} eye" if worst.eye else "")
     if by == "patient" and worst.eye and all(row.eye == worst.eye for row in labelled):
         source += " only"
     status: Literal["uncertain", "ok"] = "uncertain" if doubts else "ok"
     reason = "; ".join([source, *doubts])
     return replace(worst, eye=eye, status=status, reason=reason, referable=referable)
+
+
+def _sign_of_several_people(rows: Sequence[Prediction]) -> str:
+    if len({row.born for row in rows} - {""}) > 1:
+        return "the files give different birth dates"
+    names = [os.path.basename(file) for file in {row.file for row in rows}]
+    names = [name for name in names if patient_and_eye(name)[0] == rows[0].patient]
+    return "one file name is in several folders" if len(set(names)) < len(names) else ""
 
 
 def _is_a_gap(row: Prediction, labelled: Sequence[Prediction]) -> bool:

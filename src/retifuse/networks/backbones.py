@@ -48,7 +48,8 @@ def _unavailable(name: str, source: str, cause: str) -> RetifuseError:
     return RetifuseError(
         f"The weights of {name} could not be had from {source}: {cause}\n"
         f"Download model.safetensors from huggingface.co/timm/{name}, save it as "
-        f"DIR/{name}.safetensors, and pass --weights DIR."
+        f"DIR/{name}.safetensors, and pass --weights DIR. Or go on from a starter, which needs "
+        "no download: --from oct, or --from fundus."
     )
 
 
