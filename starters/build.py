@@ -16,7 +16,7 @@ from compact import halve
 
 import retifuse
 from retifuse.datasets.loader import load_dataset
-from retifuse.evaluation.history import History
+from retifuse.evaluation.history import History, record_path
 from retifuse.inference.folder import (
     ONNX_FILE,
     STARTERS_FOLDER,
@@ -78,7 +78,7 @@ def install(run, name):
 
 def record(exposure, folder):
     """Lets `evaluate` leave out the starter's own images. Codes alone: no id, name or label."""
-    replace(exposure, patients=np.full(len(exposure.codes), "")).save(folder)
+    replace(exposure, patients=np.full(len(exposure.codes), "")).save(record_path(folder))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -25,10 +26,17 @@ def wait_for(condition, seconds=60):
 
 
 def program(name):
-    """pynetdicom installs scripts named like DCMTK's, so Python's own folder is left out."""
-    own = os.path.dirname(sys.executable)
-    folders = [*(part for part in os.environ["PATH"].split(os.pathsep) if part != own), "/usr/sbin"]
-    return shutil.which(name, path=os.pathsep.join(folders)) or pytest.skip(f"needs {name}")
+    """pynetdicom installs scripts named like DCMTK's, which are passed over."""
+    folders = [*os.environ["PATH"].split(os.pathsep), "/usr/sbin"]
+    found = filter(None, (shutil.which(name, path=folder) for folder in folders))
+    own = Path(sys.executable).parent
+    programs = (one for one in map(Path, found) if one.parent != own and not _is_pythons(one))
+    return str(next(programs, "")) or pytest.skip(f"needs {name}")
+
+
+def _is_pythons(path):
+    with path.open("rb") as file:
+        return b"pynetdicom" in file.read(500)
 
 
 @contextmanager

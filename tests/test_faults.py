@@ -90,10 +90,11 @@ def test_two_commands_cannot_share_an_output(oct_run, site, shell, tmp_path, com
 
 
 def test_results_overwrite_no_labels_and_nothing_foreign(oct_run, site, shell, tmp_path):
-    labels = write_table(tmp_path / "labels.csv", "image,label", [("a.png", "DME")])
+    labels = write_table(tmp_path / "labels.csv", "scan,dx", [("a.png", "DME")])
     (tmp_path / "report.html").write_text("my own")
+    (tmp_path / "metrics.json").write_text("{}")
     before = contents(tmp_path)
-    assert "holds labels" in shell("predict", site, "--model", oct_run, "-o", labels).err
+    assert "another table" in shell("predict", site, "--model", oct_run, "-o", labels).err
     assert "overwritten" in shell("evaluate", site, "--model", oct_run, "-o", tmp_path).err
     assert contents(tmp_path) == before
 

@@ -80,7 +80,7 @@ def write_json(path: Path, content: object) -> None:
 
 @contextmanager
 def claimed_folder(folder: Path) -> Iterator[None]:
-    """Keeps other commands from writing in it. The lock's file stays, and marks it as ours."""
+    """Keeps other commands from writing in it. The lock's file may stay behind."""
     with _locked(folder / LOCK_FILE, folder):
         yield
 

@@ -1,6 +1,7 @@
-"""Rows as CSV, in which a spreadsheet runs nothing."""
+"""Our own tables: CSV in which a spreadsheet runs nothing."""
 
 import csv
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
@@ -28,3 +29,13 @@ def _as_cell(value: object) -> object:
     if isinstance(value, str) and value.startswith(FORMULA_STARTS):
         return f"'{value}"
     return value
+
+
+def first_headings(path: Path) -> set[str]:
+    """Of a table that retifuse wrote, even if a spreadsheet has saved it since."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return {cell.strip('" \n') for cell in re.split("[,;\t]", file.readline(10_000))}
+
+
+def holds_predictions(path: Path) -> bool:
+    return {"status", "confidence"} <= first_headings(path)

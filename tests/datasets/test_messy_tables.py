@@ -11,8 +11,9 @@ import retifuse
 from retifuse import Columns, RetifuseError
 from retifuse.datasets.classes import DR_GRADES
 from retifuse.datasets.dataset import Sample
-from retifuse.datasets.kinship import guess_kin
+from retifuse.datasets.kinship import with_kin
 from retifuse.datasets.labels import ClassMap, derive_classes
+from retifuse.datasets.layouts import patient_and_eye
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.splits import SplitSettings, assign_splits
 from retifuse.datasets.tables import read_table
@@ -46,6 +47,34 @@ def test_ditto_marks_repeat_the_cell_above(read):
     assert [(row.label, row.patient) for row in rows] == [("2", "P1"), ("2", "P1"), ("0", "P1")]
 
 
+def test_same_can_be_a_label(read):
+    rows = read("image,label,patient", [("a", "worse", "P1"), ("b", "same", "same")])
+    assert (rows[1].label, rows[1].patient) == ("same", "P1")
+
+
+def test_a_patient_number_comes_before_a_hospital_number(read):
+    assert read("image,label,Hospital No,Patient No", [("a", 0, 1, "P1")])[0].patient == "P1"
+
+
+@pytest.mark.parametrize("heading", ["PatientName", "File No", "patient_hash", "anon_patient"])
+def test_other_headings_that_may_hold_patients(read, heading):
+    with pytest.raises(RetifuseError, match="may tell which images"):
+        read(f"image,label,{heading}", [(at, 0, at // 2) for at in range(20)])
+
+
+@pytest.mark.parametrize(
+    ("name", "patient"),
+    [
+        ("10_left_2.jpg", "10"),
+        ("10_left (2).jpg", "10"),
+        ("20240105_left_1.png", ""),
+        ("3_left_P0.png", ""),
+    ],
+)
+def test_only_a_retakes_number_may_follow_the_eye(name, patient):
+    assert patient_and_eye(name)[0] == patient
+
+
 def test_ids_on_first_rows_alone_are_refused(read):
     rows = [(f"{at}.png", 0, "" if at % 2 else f"P{at}") for at in range(10)]
     with pytest.raises(RetifuseError, match="row 3 and others have none"):
@@ -57,9 +86,10 @@ def test_ids_on_first_rows_alone_are_refused(read):
 )
 def test_a_row_may_hold_both_eyes(read, header):
     rows = read(
-        f"{header},patient", [("a", 0, "b", 2, "P1"), ("c", 1, "d", 3, ""), ("", "", "e", 4, "P3")]
+        f"{header},patient",
+        [("a", 0, "b", 2, "P1"), ("c", 1, "d", 3, ""), ("-", "", "e", 4, "P3")],
     )
-    assert [(row.image, row.label, row.eye, row.patient) for row in rows] == [
+    assert [(row.image, row.label, row.eye, row.patient or row.stand_in) for row in rows] == [
         *(("a", "0", "right", "P1"), ("b", "2", "left", "P1")),
         *(("c", "1", "right", "c"), ("d", "3", "left", "c")),
         ("e", "4", "left", "P3"),
@@ -93,13 +123,20 @@ def test_ids_that_differ_only_in_dress_are_reported(tmp_path):
     [
         ("{label}/person {n}/visit/{at}.png", ["", ""]),
         ("{label}/{n:03}_{eye}_{at}.png", ["", ""]),
+        ("day {day}/{n}_{eye}.png", ["", ""]),
         ("{at}.png", ["{n}", "{n:07}"]),
     ],
 )
 def test_one_persons_images_stay_together(name, patients):
     samples = []
     for at in range(120):
-        facts = {"at": at, "n": at // 2, "eye": ("OD", "OS")[at % 2], "label": "ab"[at // 2 % 2]}
+        facts = {
+            "at": at,
+            "day": at * 7 % 20,
+            "n": at // 2,
+            "eye": ("OD", "OS")[at % 2],
+            "label": "ab"[at // 2 % 2],
+        }
         patient = patients[at % 2].format(**facts)
         samples.append(
             Sample(path=Path(), name=name.format(**facts), label=facts["label"], patient=patient)
@@ -119,7 +156,7 @@ def test_classes_and_devices_are_no_kin(name):
         )
         for at in range(120)
     ]
-    assert set(guess_kin(samples)) == {""}
+    assert len(set(with_kin(samples, np.arange(120)))) == 120
 
 
 def test_the_datas_own_split_can_be_set_aside(tmp_path):

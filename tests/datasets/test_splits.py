@@ -82,3 +82,12 @@ def test_undersampling_balances_all_but_a_given_test_split():
     rows = [("aaab"[n % 4], "", n, SPLITS[n // 40]) for n in range(120)]
     counts = Counter(zip(split(rows, undersample=True), (row[0] for row in rows), strict=True))
     assert [counts[name, label] for name in SPLITS for label in "ab"] == [10, 10, 10, 10, 30, 10]
+
+
+def test_going_on_with_the_same_data_and_seed_keeps_the_split():
+    samples = [Sample(path=Path(), name="", label="ab"[at % 2]) for at in range(100)]
+    first = assign_splits(samples, np.arange(100), SplitSettings(), 0)
+    assert (
+        assign_splits(samples, np.arange(100), SplitSettings(), 0, np.equal(first, "train"))
+        == first
+    )

@@ -8,6 +8,9 @@ from drawing import bscan, fundus, oct_folders, save
 
 import retifuse
 from retifuse import RetifuseError
+from retifuse.datasets.exposure import Exposure
+from retifuse.datasets.loader import load_dataset
+from retifuse.datasets.survey import survey
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 
@@ -61,7 +64,7 @@ def test_a_model_of_an_unusual_kind_takes_its_own_pictures_and_no_others(oct_mod
     assert [row.status for row in rows] == ["ok", "rejected", "rejected", "rejected"]
 
 
-@pytest.mark.parametrize(("number", "confidence"), [(1, 0.992715), (2, 0.857588)])
+@pytest.mark.parametrize(("number", "confidence"), [(1, 0.992715), (2, 0.857588), (3, 0.857837)])
 def test_a_stored_run_answers_as_it_did(tmp_path, number, confidence):
     run = FORMAT_1.with_name(f"format-{number}")
     (row,) = retifuse.load(run).predict(bscan(9002, "CNV"), heatmaps=tmp_path / "maps")
@@ -79,3 +82,14 @@ def test_a_model_of_format_1_gains_calibration_and_a_gate(site, tmp_path):
     assert manifest["format_version"] == 3
     assert "kind" in manifest["checks"]
     assert "non-commercial" in manifest["provenance"]["terms"][0]
+
+
+def test_a_stored_record_still_knows_its_images(tmp_path):
+    data = oct_folders(tmp_path, patients=5, scans=1)
+    seen = survey(load_dataset(data).samples)
+    assert (
+        Exposure.load(FORMAT_1.with_name("format-3") / "model.seen.npz")
+        .holds(seen.appearances)
+        .sum()
+        == 12
+    )

@@ -38,6 +38,21 @@ def test_patients_held_out_from_calibration_are_the_ones_scored(oct_run, site, t
     assert (metrics["n_patients"], metrics["n_seen_in_training"]) == (12, 0)
 
 
+def test_a_record_follows_its_model_when_folders_are_renamed(oct_run, oct_data, site, tmp_path):
+    retifuse.calibrate(oct_data, oct_run, tmp_path / "clinic")
+    retifuse.calibrate(site, oct_run, tmp_path / "new")
+    (tmp_path / "clinic").rename(tmp_path / "old")
+    (tmp_path / "new").rename(tmp_path / "clinic")
+    assert retifuse.evaluate(site, tmp_path / "old").metrics["n"] == 48
+    with pytest.raises(RetifuseError, match="48 images were left out"):
+        retifuse.evaluate(site, tmp_path / "clinic")
+
+
+def test_nothing_is_held_out_beside_a_test_split(oct_run, oct_data, tmp_path):
+    with pytest.raises(RetifuseError, match="Leave out --hold-out"):
+        retifuse.calibrate(oct_data, oct_run, tmp_path / "ours", hold_out=0.3)
+
+
 def test_a_renamed_copy_and_a_respelt_patient_are_known(oct_run, site, tmp_path):
     fitted = retifuse.calibrate(site, oct_run, tmp_path / "ours")
     original = np.asarray(Image.open(site / "DME" / "DME-1100-1.png"))

@@ -27,6 +27,7 @@ UNGRADABLE = Prediction(file="a/2", patient="7", eye="right", status="rejected")
         ({"date": "20260101"}, {"date": "20260101", "file": "b/2"}, True),
         ({"date": "20260201"}, {"date": "20260101"}, True),
         ({"date": "20240101"}, {"date": "20260101"}, False),
+        ({"date": "20240101"}, {"date": "20260101", "role": "other"}, False),
     ],
 )
 def test_only_a_retake_makes_up_for_an_ungradable_picture(graded, failed, is_cleared):

@@ -150,3 +150,10 @@ def test_a_fault_in_one_file_gives_it_an_error_row_and_logs_no_name(
     rows = api.post("/v1/predict", files=upload(*scans)).json()
     assert [row["label"] for row in rows] == ["NORMAL", None, "NORMAL"]
     assert "Smith" not in caplog.text
+
+
+def test_rows_can_be_summed_up_by_patient(client, tmp_path):
+    scans = {"7_left.png": bscan(9001), "7_right.png": bscan(9002, "CNV")}
+    files = upload(*(save(tmp_path / name, scan) for name, scan in scans.items()))
+    (row,) = client()[0].post("/v1/predict?by=patient", files=files).json()
+    assert (row["patient"], row["label"]) == ("7", "CNV")

@@ -121,7 +121,8 @@ def test_the_manuals_orthanc_routes_an_image_and_gets_its_report(oct_run, tmp_pa
         serving(free_port(), *options, wait_on=node, cwd=tmp_path),
         httpx.Client(base_url=f"http://127.0.0.1:{web}", trust_env=False) as client,
     ):
-        assert store(pacs, write_dicom(tmp_path / "scan.dcm", volume())) == 0
+        scan = in_a_study(volume(), Modality="OPT")
+        assert store(pacs, write_dicom(tmp_path / "scan.dcm", scan)) == 0
         wait_for(lambda: len(client.get("/series").json()) == 2)
         assert len(client.get("/studies").json()) == 1
 

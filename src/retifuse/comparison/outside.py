@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from retifuse.arrays import Indices
 from retifuse.comparison.scores import Truth
 from retifuse.datasets.duplicates import copy_groups
+from retifuse.datasets.kinship import inseparable_groups
 from retifuse.datasets.labels import ClassMap
 from retifuse.datasets.ledger import Ledger
 from retifuse.datasets.loader import load_dataset
-from retifuse.datasets.splits import inseparable_groups
 from retifuse.errors import RetifuseError
 from retifuse.evaluation.history import History
 from retifuse.evaluation.selection import choose_split
@@ -27,14 +27,17 @@ class Outside:
     """Its test split if it has one, else all of it."""
 
     def __init__(self, data: StrPath, classes: Sequence[str], pairs: Mapping[str, str]) -> None:
-        dataset, merge = load_dataset(data), ClassMap(pairs)
         try:
+            dataset, merge = load_dataset(data), ClassMap(pairs)
             self.targets = merged_classes(dataset, classes, merge)
             self.dataset, _ = in_model_classes(
                 dataset, choose_split(dataset, None), self.targets, merge
             )
         except RetifuseError as error:
-            raise RetifuseError(str(error).replace("--map", "--external-map")) from error
+            message = str(error).replace("--map", "--external-map")
+            if "-column" in message:
+                message += " The outside table takes no such option: rename or delete the column."
+            raise RetifuseError(message) from error
 
     def prepare(
         self, path: Path, settings: Preprocessing, ledger: Ledger, notes: list[str]

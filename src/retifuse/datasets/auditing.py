@@ -12,10 +12,10 @@ from retifuse.datasets.classes import DR_GRADES
 from retifuse.datasets.dataset import SPLITS, Dataset, Sample
 from retifuse.datasets.duplicates import copy_groups
 from retifuse.datasets.headings import Columns
+from retifuse.datasets.kinship import inseparable_groups
 from retifuse.datasets.labels import ClassMap, derive_classes
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.shortcuts import describe_shortcuts
-from retifuse.datasets.splits import inseparable_groups
 from retifuse.datasets.survey import Survey, survey
 from retifuse.files import StrPath, claimed_name, write_json
 from retifuse.images.scan import patient_key

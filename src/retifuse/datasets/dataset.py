@@ -28,6 +28,7 @@ class Sample:
     eye: str = ""
     split: str = ""
     others: tuple[str, ...] = ()  # the cells of the further columns that were asked for
+    stand_in: str = ""  # for the patient id, if neither table nor file has one
     row: str = ""  # where a table lists it, as in "labels.csv row 12"
 
     @property

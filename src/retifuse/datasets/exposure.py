@@ -54,20 +54,12 @@ class Exposure:
         """Which of these images are among its own, or copies of them."""
         return matching_codes(images, self.codes)
 
-    def save(self, model_folder: Path) -> None:
-        with replacing(exposure_path(model_folder)) as scratch, scratch.open("wb") as file:
+    def save(self, path: Path) -> None:
+        with replacing(path) as scratch, scratch.open("wb") as file:
             np.savez_compressed(file, **vars(self))
 
     @classmethod
-    def load(cls, model_folder: Path) -> Self | None:
-        if not (path := exposure_path(model_folder)).is_file():
-            return None
+    def load(cls, path: Path) -> Self:
         remedy = "Restore it: without it no overlap can be checked."
         with readable(path, remedy), np.load(path, allow_pickle=False) as file:
             return cls(**{**file, "is_whole": bool(file["is_whole"])})
-
-
-def exposure_path(model_folder: Path) -> Path:
-    """Beside the folder, which itself holds nothing about any patient."""
-    folder = model_folder.resolve()
-    return folder.with_name(f"{folder.name}.seen.npz")

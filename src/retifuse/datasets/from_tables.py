@@ -2,9 +2,7 @@
 
 import os
 import re
-import unicodedata
 from dataclasses import replace
-from decimal import Decimal
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -14,10 +12,8 @@ from retifuse.datasets.labels import STRAY_ROWS
 from retifuse.datasets.layouts import TABLE_LAYOUTS, Table, TableLayout, patient_and_eye
 from retifuse.datasets.locator import Locator
 from retifuse.datasets.tables import NoHeaderError, Row, read_name_grade_lines, read_table
-from retifuse.images.scan import parse_eye, parse_patient
-
-_NO_VALUE = re.compile(r"|n/?a|nan|null|-?inf(inity)?|[-?]+|#(n/a|.*[!?])", re.IGNORECASE)
-_SCIENTIFIC = re.compile(r"\d([.,](?P<digits>\d+))?e\+(?P<power>\d\d?)", re.IGNORECASE)
+from retifuse.datasets.values import NO_VALUE, is_rounded, patient_id
+from retifuse.images.scan import parse_eye
 
 
 def from_table(path: Path, columns: Columns) -> Dataset:
@@ -103,25 +99,14 @@ def _add_rows(dataset: Dataset, table: Path, rows: list[Row], locator: Locator, 
             path=path,
             name=(path.relative_to(root) if path.is_relative_to(root) else path).as_posix(),
             label=row.label,
-            patient=_patient_id(row.patient) or patient,
+            patient=patient_id(row.patient) or patient,
             eye=parse_eye(row.eye) or eye,
             split=split,
             others=row.others,
+            stand_in=row.stand_in,
             row=place,
         )
         (dataset.samples if len(matches) == 1 else dataset.missing).append(sample)
-
-
-def _patient_id(cell: str) -> str:
-    """The id without the dress that a spreadsheet gives to numbers. Leading zeros stay."""
-    text = unicodedata.normalize("NFKC", cell)
-    if _NO_VALUE.fullmatch(text) or not parse_patient(text):
-        return ""
-    if re.fullmatch(r"[1-9]\d{0,2}([ ,.']\d{3})+", text):
-        return re.sub(r"\D", "", text)
-    if _SCIENTIFIC.fullmatch(text):
-        return f"{Decimal(text.replace(',', '.')).normalize():f}"
-    return re.sub(r"^(\d+)\.0+$", r"\1", text)
 
 
 def _row_problems(row: Row, place: str, has_splits: bool) -> list[Problem]:
@@ -131,11 +116,10 @@ def _row_problems(row: Row, place: str, has_splits: bool) -> list[Problem]:
         problems.append(Problem("bad_row", f"{place}: {message}"))
     if not row.image:
         problems.append(Problem("bad_row", f"{place}: no image is named; name one, or delete it"))
-    if _NO_VALUE.fullmatch(row.label):
+    if NO_VALUE.fullmatch(row.label):
         message = f"the label is {_shown(row.label)}; fill it in, or delete the row"
         problems.append(Problem("unknown_label", f"{place}: {message}", row.image))
-    number = _SCIENTIFIC.fullmatch(row.patient)
-    if number and int(number["power"]) > max(10, len(number["digits"] or "")):
+    if is_rounded(row.patient):
         message = f"a spreadsheet has rounded the patient id to {row.patient}; export it as text"
         problems.append(Problem("bad_row", f"{place}: {message}", row.image))
     if has_splits and not parse_split(row.split):

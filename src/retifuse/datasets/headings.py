@@ -18,15 +18,20 @@ _USUAL = {  # in order of preference
     "eye": "eye laterality",
     "split": "split subset partition set",
 }
-_PATIENT = re.compile(
-    r"(patient|pat|pt|subject|subj|participant|person)(id|no|nr|num|number|code|identifier)?"
-    r"|(hospital|hosp|unit|nhs|chart|medicalrecord)(no|nr|num|number)|mrn|pid"
+_PATIENT_HEADINGS = (  # without separators, in order of preference
+    r"(patient|pat|pt|subject|subj|participant|person)(id|no|nr|num|number|code|identifier)?",
+    r"(hospital|hosp|unit|nhs|chart|medicalrecord)(no|nr|num|number)|mrn|pid",
+)
+_NAMES_SOMEONE = re.compile(
+    r"(pat(?!h)|subject|participant).*(id|name|no|nr|num|number|code|hash|key)$"
+    r"|(^|_)(anon|pseudo)|^(file|clinic)_(no|nr|number)$"
 )
 _MAY_NAME_SOMEONE = re.compile(
-    r"(^|_)(id|no|nr|num|number|code|ref|case|(sur)?name|initials)(_|$)|#|pat.*id|(case|study)id"
+    r"(^|_)(id|no|nr|num|number|code|ref|case|(sur)?name|initials)(_|$)|#|(case|study)id"
 )
 _NAMES_SOMETHING_ELSE = re.compile(
-    "site|cent|clinic|device|camera|grader|reader|visit|slice|frame|scan|image|file|class|label"
+    "site|cent|clinic|hospital_name|device|camera|grade|reader|visit|slice|frame|scan|image|file"
+    "|class|label|diag|icd|fold"
 )
 
 
@@ -55,8 +60,8 @@ def find_places(header: Sequence[str], columns: Columns) -> Places:
     places = {}
     for role, heading in named.items():
         usual = _USUAL[role].split()
-        if role == "patient":
-            usual += [key for key in keys if _PATIENT.fullmatch(re.sub(r"[\W_]", "", key))]
+        for pattern in _PATIENT_HEADINGS if role == "patient" else ():
+            usual += [key for key in keys if re.fullmatch(pattern, re.sub(r"[\W_]", "", key))]
         wanted = [name_key(heading)] if heading else [key for key in usual if key not in claimed]
         if found := [keys.index(key) for key in wanted if key in keys]:
             places[role] = found[0]
@@ -86,7 +91,9 @@ def may_name_patients(heading: str, values: Sequence[str]) -> bool:
     """Whether it is headed like an id, and its values repeat, but only a few times each."""
     key, filled = name_key(heading), [value for value in values if value]
     is_an_id = _MAY_NAME_SOMEONE.search(key) and not _NAMES_SOMETHING_ELSE.search(key)
-    return bool(is_an_id) and max(5, len(filled) / 30) <= len(set(filled)) < len(filled)
+    return bool(is_an_id or _NAMES_SOMEONE.search(key)) and max(5, len(filled) / 30) <= len(
+        set(filled)
+    ) < len(filled)
 
 
 def _for_eye(heading: str, eye: str) -> str:

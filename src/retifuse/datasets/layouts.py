@@ -98,7 +98,9 @@ OCTID_RENAMES = {"AMRD": "AMD"}
 
 _NAMES_WITH_PATIENTS = (
     re.compile(r"(CNV|DME|DRUSEN|NORMAL)-(?P<patient>\d+)-\d+\.\w+", re.IGNORECASE),  # Kermany
-    re.compile(r"(?P<patient>\d+)_(?P<eye>left|right)([-_ (.].*)?\.\w+"),  # EyePACS, and retakes
+    re.compile(r"(?P<patient>\d+)_(?P<eye>left|right)\.\w+"),  # EyePACS
+    # Its retakes. Eight digits are sooner a date.
+    re.compile(r"(?P<patient>\d{1,7})_(?P<eye>left|right)([-_]\d\d?| \(\d\d?\))\.\w+"),
 )
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from retifuse.arrays import Indices
 from retifuse.datasets.duplicates import Appearances
-from retifuse.datasets.splits import inseparable_groups
+from retifuse.datasets.kinship import inseparable_groups
 from retifuse.errors import readable
 from retifuse.files import replacing
 

@@ -7,11 +7,12 @@ from retifuse.datasets.dataset import Dataset
 from retifuse.datasets.from_folders import from_folders
 from retifuse.datasets.from_tables import from_public_tables, from_table
 from retifuse.datasets.headings import NONE, Columns
-from retifuse.datasets.tables import TABLE_SUFFIXES, NoHeaderError, holds_predictions
+from retifuse.datasets.tables import TABLE_SUFFIXES, NoHeaderError
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath
 from retifuse.images.discovery import is_clutter, subfolders
 from retifuse.progress import log
+from retifuse.spreadsheets import holds_predictions
 
 _WRAPPING_DEPTH = 3  # how deep a download may bury its tables
 _MAX_FOLDERS = 50  # more than this on one level are patients or classes, not wrapping

@@ -10,9 +10,7 @@ from pydantic import Field, model_validator
 
 from retifuse.arrays import Indices, Mask
 from retifuse.datasets.dataset import SPLITS, Sample
-from retifuse.datasets.duplicates import linked_groups
-from retifuse.datasets.kinship import guess_kin
-from retifuse.images.scan import patient_key
+from retifuse.datasets.kinship import inseparable_groups, with_kin
 from retifuse.settings import Settings
 
 # What a split can say of an image besides train, val and test.
@@ -44,21 +42,21 @@ def assign_splits(
 ) -> list[str]:
     """Each sample's split, or why it is not used. A given split is obeyed, less its leaks.
 
-    What the network has `learnt` already stays in training, if that leaves enough to validate on.
+    What the network has `learnt` already stays in training, if that leaves some for each split.
     """
     random, by_patient = np.random.default_rng(seed), settings.by == "patient"
     groups = inseparable_groups([s.patient if by_patient else "" for s in samples], copies)
-    hands = inseparable_groups(guess_kin(samples), groups) if by_patient else groups
+    hands = with_kin(samples, groups) if by_patient else groups
     labels = np.unique([sample.label for sample in samples], return_inverse=True)[1]
     splits = np.array([sample.split for sample in samples], dtype=object)
     given = set(splits)
 
     def deal_out(pool: Mask, names: Sequence[str]) -> None:
         shares = {name: getattr(settings, name) for name in names}
-        pinned = None if learnt is None else learnt[pool]
-        splits[pool] = deal(hands[pool], labels[pool], shares, random, pinned)
-        if pinned is not None and "val" not in splits[pool]:
-            splits[pool] = deal(hands[pool], labels[pool], shares, random)
+        splits[pool] = deal(hands[pool], labels[pool], shares, random)
+        if learnt is not None and (splits[pool & learnt] != "train").any():
+            again = deal(hands[pool], labels[pool], shares, random, learnt[pool])
+            splits[pool] = again if set(again) == set(splits[pool]) else splits[pool]
 
     if given == {""}:
         deal_out(splits == "", SPLITS)
@@ -73,18 +71,6 @@ def assign_splits(
             if name != "test" or "test" not in given:
                 splits[_surplus(np.flatnonzero(splits == name), labels, random)] = SURPLUS
     return list(splits)
-
-
-def inseparable_groups(patients: Sequence[str], copies: Indices) -> Indices:
-    """Join images by patient and by copy; a copy filed under two patients joins those too."""
-    firsts: dict[str | int, int] = {}
-    links = [
-        (index, firsts.setdefault(key, index))
-        for index, keys in enumerate(zip(map(patient_key, patients), copies.tolist(), strict=True))
-        for key in keys
-        if key != ""
-    ]
-    return linked_groups(len(patients), np.array(links, np.intp).reshape(-1, 2))
 
 
 def deal(

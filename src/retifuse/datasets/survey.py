@@ -79,8 +79,8 @@ def survey(
             frames=sum(len(scan.frames) for scan in usable),
             surround_share=float(np.mean(middle[::step, ::step, 0] < 20)) if colour else 0,
         )
-        patient, eye = sample.patient or scan.patient, sample.eye or scan.eye
-        return replace(sample, patient=patient, eye=eye), facts
+        patient = sample.patient or scan.patient or sample.stand_in
+        return replace(sample, patient=patient, eye=sample.eye or scan.eye), facts
 
     results = list(track(map_in_order(inspect, range(count)), "Reading images", count))
     return Survey(

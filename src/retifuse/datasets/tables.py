@@ -11,11 +11,12 @@ from retifuse.datasets.classes import name_key
 from retifuse.datasets.dataset import parse_split
 from retifuse.datasets.headings import NONE, Columns, Places
 from retifuse.datasets.layouts import patient_and_eye
+from retifuse.datasets.values import NO_VALUE
 from retifuse.errors import RetifuseError
 from retifuse.progress import log
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
-_DITTO = re.compile(r"[\"“”„〃^]|''|-\"-|ditto|same|(same )?as above", re.IGNORECASE)
+_DITTO = re.compile(r"[\"“”„〃^]|''|-\"-|ditto|(same )?as above", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Row:
     eye: str = ""
     split: str = ""
     others: tuple[str, ...] = ()
+    stand_in: str = ""  # as in a `Sample`
     overflows: bool = False  # has more cells than the header
 
 
@@ -36,8 +38,8 @@ class NoHeaderError(RetifuseError):
 
 def read_table(path: Path, columns: Columns) -> list[Row]:
     cells, at = _find_table(path, columns)
-    body, rows = cells[at + 1 :], []
-    for eye, header in headings.readings(cells[at], columns).items():
+    body, rows, readings = cells[at + 1 :], [], headings.readings(cells[at], columns)
+    for eye, header in readings.items():
         places = _checked_places(path, header, body, columns)
         further = [_column(path, header, heading) for heading in columns.others]
         own = list(_rows(path, body, at + 2, places, further, len(header)))
@@ -45,11 +47,16 @@ def read_table(path: Path, columns: Columns) -> list[Row]:
         if columns != Columns() or any(name_key(header[p]) != role for role, p in places.items()):
             taken = ", ".join(f"{role} from {cells[at][p]!r}" for role, p in places.items())
             log.info("%s: %s", path, taken)
-        rows += [replace(row, eye=eye) for row in own if row.image or row.label] if eye else own
-    # Both eyes of a row are one patient's, with or without an id.
-    firsts = {row.number: row.image for row in reversed(rows) if eye and row.image}
-    rows = [replace(row, patient=row.patient or firsts.get(row.number, "")) for row in rows]
-    return sorted(rows, key=lambda row: row.number)
+        rows += [replace(row, eye=eye or row.eye) for row in own]
+    return rows if "" in readings else _of_both_eyes(rows)
+
+
+def _of_both_eyes(rows: list[Row]) -> list[Row]:
+    """An eye may be missing. The eyes of a row are one patient's, with or without an id."""
+    rows = [row for row in rows if not all(map(NO_VALUE.fullmatch, (row.image, row.label)))]
+    firsts = {row.number: row.image for row in reversed(rows)}
+    ordered = sorted(rows, key=lambda row: row.number)
+    return [replace(row, stand_in=firsts[row.number]) for row in ordered]
 
 
 def read_name_grade_lines(path: Path) -> list[Row]:
@@ -59,23 +66,6 @@ def read_name_grade_lines(path: Path) -> list[Row]:
         if words := line.strip().rsplit(maxsplit=1):
             rows.append(Row(number, clean(words[0]), clean("".join(words[1:]))))
     return rows
-
-
-def holds_predictions(path: Path) -> bool:
-    """A model's own answers have `file` and `label` columns too, and are no truth."""
-    with path.open("rb") as file:
-        return b"confidence" in (head := file.readline(200)) and b"status" in head
-
-
-def is_label_table(path: Path) -> bool:
-    """Also a model's answers with a person's `reading` beside them, as the page saves them."""
-    if holds_predictions(path):
-        with path.open("rb") as file:
-            return b"reading" in file.readline(2000)
-    try:
-        return bool(_find_table(path, Columns()))
-    except RetifuseError as error:
-        return not isinstance(error, NoHeaderError)
 
 
 def _find_table(path: Path, columns: Columns) -> tuple[Cells, int]:
@@ -128,9 +118,14 @@ def _rows(
                 f'{path} row {number} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.'
             )
         if any(values.values()):
-            dittos = [role for role in above if role != "image" and _DITTO.fullmatch(values[role])]
+            dittos = [role for role in above if _is_ditto(role, values[role])]
             above = values | {role: above[role] for role in dittos}
             yield Row(number, **above, others=others, overflows=any(line[width:]))
+
+
+def _is_ditto(role: str, cell: str) -> bool:
+    is_same_patient = role == "patient" and cell.casefold() == "same"
+    return is_same_patient or (role != "image" and bool(_DITTO.fullmatch(cell)))
 
 
 def _check_patients(

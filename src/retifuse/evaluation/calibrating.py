@@ -10,16 +10,17 @@ from pydantic import ValidationError
 
 from retifuse.datasets.exposure import Exposure
 from retifuse.datasets.headings import Columns
-from retifuse.datasets.kinship import guess_kin
+from retifuse.datasets.kinship import with_kin
 from retifuse.datasets.labels import labels_of
 from retifuse.datasets.loader import load_dataset
-from retifuse.datasets.splits import deal, inseparable_groups
+from retifuse.datasets.splits import deal
 from retifuse.errors import RetifuseError
+from retifuse.evaluation.history import record_path
 from retifuse.evaluation.selection import EVERYTHING, Overlap, Selection, choose_split, select
 from retifuse.evaluation.trust import fit_trust
 from retifuse.evaluation.truth import in_model_classes, with_training_map
 from retifuse.files import StrPath, new_folder
-from retifuse.inference.folder import CARD_FILE
+from retifuse.inference.folder import CARD_FILE, model_digest
 from retifuse.inference.manifest import TrustSettings
 from retifuse.inference.model import Model
 from retifuse.progress import log
@@ -54,6 +55,7 @@ def calibrate(
         dataset = load_dataset(data, columns)
         rename, map_notes = with_training_map(class_map, dataset, model.manifest)
         rename.check_sources(list(labels_of(dataset)))
+        has_test = any(sample.split == "test" for sample in dataset.samples)
         if split is None:
             kept = [sample for sample in dataset.samples if sample.split != "test"]
             dataset = replace(dataset, samples=kept)
@@ -64,6 +66,8 @@ def calibrate(
         targets = dict(zip(model.classes, model.classes, strict=True))
         dataset, _ = in_model_classes(dataset, split or EVERYTHING, targets, rename)
         selection = select(dataset.samples, model, split, overlap, to_calibrate=True)
+        if hold_out and (has_test or (selection.split == "val" and not has_val)):
+            raise RetifuseError(f"{data} has a test split to evaluate on. Leave out --hold-out.")
         if hold_out:
             _hold_out(selection, hold_out)
         if len(selection.samples) < FEWEST_IMAGES:
@@ -73,24 +77,27 @@ def calibrate(
             )
         for note in (*selection.notes, *map_notes):
             log.warning("%s", note)
-        for path in model.folder.iterdir():
-            if path.is_file():
-                shutil.copyfile(path, scratch / path.name)
+        _copy(model.folder, scratch)
         fit_trust(scratch, selection.samples, selection.groups, aims)
-        if (card := scratch / CARD_FILE).exists():
-            notice = "This copy has been calibrated anew; the card describes the original.\n\n"
-            text = card.read_text(encoding="utf-8").removeprefix(notice)
-            card.write_text(notice + text, encoding="utf-8")
         seen, rows = selection.seen, np.flatnonzero(selection.chosen)
         own = Exposure.of(seen.appearances, rows, seen.patients, trained=False)
-        (selection.history.passed_on() + own).save(Path(output))
+        (selection.history.passed_on() + own).save(record_path(Path(output), model_digest(scratch)))
     return Model(output)
+
+
+def _copy(source: Path, target: Path) -> None:
+    for path in filter(Path.is_file, source.iterdir()):
+        shutil.copyfile(path, target / path.name)
+    if (card := target / CARD_FILE).exists():
+        notice = "This copy has been calibrated anew; the card describes the original.\n\n"
+        text = card.read_text(encoding="utf-8").removeprefix(notice)
+        card.write_text(notice + text, encoding="utf-8")
 
 
 def _hold_out(selection: Selection, share: float) -> None:
     samples = selection.samples
     labels = np.unique([sample.label for sample in samples], return_inverse=True)[1]
-    groups = inseparable_groups(guess_kin(samples), selection.groups)
+    groups = with_kin(samples, selection.groups)
     parts = deal(groups, labels, {"val": 1 - share, "test": share}, np.random.default_rng(0))
     selection.chosen[np.flatnonzero(selection.chosen)[parts == "test"]] = False
     log.info("%d images are held out; `evaluate` will score those", np.sum(parts == "test"))

@@ -18,10 +18,10 @@ from retifuse.evaluation.report import REPORT_FILE, Findings
 from retifuse.evaluation.scoring import Answers
 from retifuse.evaluation.selection import Overlap, Selection, choose_split, select
 from retifuse.evaluation.truth import in_model_classes, merged_classes, with_training_map
-from retifuse.files import LOCK_FILE, StrPath, claimed_folder, replacing_together, write_json
+from retifuse.files import PARTIAL_SUFFIX, StrPath, claimed_folder, replacing_together, write_json
 from retifuse.inference.folder import MANIFEST_FILE, RUN_FILE, model_version
 from retifuse.inference.model import Model
-from retifuse.inference.patients import Unit, check_unit
+from retifuse.inference.patients import Unit, check_unit, has_unit
 from retifuse.inference.predictions import Prediction
 from retifuse.progress import log
 from retifuse.spreadsheets import write_table
@@ -129,8 +129,10 @@ def _check_options(output: StrPath | None, by: str, prevalence: float | None) ->
     remedy = "Give the results a folder of their own."
     if Path(output).is_file() or any(Path(output, n).exists() for n in (RUN_FILE, MANIFEST_FILE)):
         raise RetifuseError(f"{output} is a file, a run or a model. {remedy}")
-    is_ours = any(Path(output, name).exists() for name in (LOCK_FILE, METRICS_FILE))
-    for name in () if is_ours else (PREDICTIONS_FILE, REPORT_FILE):
+    metrics = Path(output, METRICS_FILE)
+    is_ours = metrics.is_file() and b'"n_excluded"' in metrics.read_bytes()
+    was_killed = Path(output, PARTIAL_SUFFIX).exists()
+    for name in () if is_ours or was_killed else (PREDICTIONS_FILE, METRICS_FILE, REPORT_FILE):
         if Path(output, name).exists():
             raise RetifuseError(f"{Path(output, name)} would be overwritten. {remedy}")
 
@@ -158,7 +160,7 @@ def _notes(selection: Selection, n_left_out: int, by: Unit) -> Iterator[str]:
     samples = selection.samples
     if n_left_out:
         yield f"{n_left_out} images of the data are labelled ungradable or mapped away: not scored."
-    alone = sum(not (s.patient and (s.eye or by == "patient")) for s in samples)
+    alone = sum(not has_unit(s.patient, s.eye, by) for s in samples)
     if by != "image" and alone:
         yield f"{alone} images are of no known {by}, so each counts as one."
     ledger = selection.history.ledger

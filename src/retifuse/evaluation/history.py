@@ -13,7 +13,18 @@ from retifuse.datasets.duplicates import Appearances, copy_groups
 from retifuse.datasets.exposure import Exposure
 from retifuse.datasets.ledger import LEDGER_FILE, Ledger
 from retifuse.images.scan import patient_key
-from retifuse.inference.folder import MODEL_FOLDER, read_manifest
+from retifuse.inference.folder import MODEL_FOLDER, model_digest, read_manifest
+
+_SUFFIX = ".seen.npz"
+
+
+def record_path(model_folder: Path, digest: str = "") -> Path:
+    """Beside the folder, which itself holds nothing about any patient.
+
+    With the model's digest in its name, it still belongs to that model when folders are renamed.
+    """
+    folder = model_folder.resolve()
+    return folder.with_name(".".join(filter(None, [folder.name, digest])) + _SUFFIX)
 
 
 class Known(NamedTuple):
@@ -34,14 +45,17 @@ class History:
         folder = model_folder.resolve()
         is_in_run = folder.name == MODEL_FOLDER and (folder.parent / LEDGER_FILE).is_file()
         is_whole = is_in_run and not read_manifest(folder).provenance.started_from
-        further = Exposure.load(folder) or Exposure(is_whole=is_whole)
+        records = [*folder.parent.glob(f"*.{model_digest(folder)}{_SUFFIX}"), record_path(folder)]
+        record = next(filter(Path.is_file, records), None)
+        further = Exposure.load(record) if record else Exposure(is_whole=is_whole)
         return cls(Ledger.load(folder.parent) if is_in_run else None, further)
 
     def passed_on(self) -> Exposure:
         """All of it, for a model that is made from this one."""
         exposure, ledger = self.further, self.ledger
-        for part in ("train", "val") if ledger else ():
-            assert ledger
+        if not ledger:
+            return exposure
+        for part in ("train", "val"):
             rows, patients = np.flatnonzero(ledger.splits == part), ledger.patients.tolist()
             exposure += Exposure.of(ledger.appearances, rows, patients, trained=part == "train")
         return exposure

@@ -8,8 +8,8 @@ import numpy as np
 from retifuse.arrays import Indices, Mask
 from retifuse.datasets.dataset import Dataset, Sample, parse_split
 from retifuse.datasets.duplicates import copy_groups
+from retifuse.datasets.kinship import inseparable_groups
 from retifuse.datasets.ledger import Ledger
-from retifuse.datasets.splits import inseparable_groups
 from retifuse.datasets.survey import Survey, survey
 from retifuse.errors import RetifuseError
 from retifuse.evaluation.history import History, Known

@@ -38,7 +38,8 @@ def parse_patient(text: str) -> str:
 
 def patient_key(patient: str) -> str:
     """Equal for ids that may be one, typed differently: `RX-0042`, `rx 42`."""
-    return " ".join(re.findall(r"[^\W\d_]+|[1-9]\d*|0(?!\d)", patient.casefold())) or patient
+    parts = re.findall(r"[^\W\d_]+|\d+", patient.casefold())
+    return " ".join(part.lstrip("0") or "0" for part in parts) or patient
 
 
 def parse_eye(text: str) -> str:

@@ -88,10 +88,14 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_json(folder / MANIFEST_FILE, manifest.model_dump(mode="json") | current)
 
 
+def model_digest(folder: Path) -> str:
+    """Changes with any new training or calibration."""
+    return hashlib.sha256((folder / MANIFEST_FILE).read_bytes()).hexdigest()[:12]
+
+
 def model_version(folder: Path) -> str:
-    """Changes with the release, and with any new training or calibration of the model."""
-    digest = hashlib.sha256((folder / MANIFEST_FILE).read_bytes()).hexdigest()[:12]
-    return f"{__version__} model {read_manifest(folder).provenance.recipe['name']} {digest}"
+    name = read_manifest(folder).provenance.recipe["name"]
+    return f"{__version__} model {name} {model_digest(folder)}"
 
 
 def _checksum(path: Path) -> str:

@@ -10,19 +10,18 @@ from functools import partial
 from itertools import tee
 from pathlib import Path
 
-from retifuse.datasets.tables import is_label_table
 from retifuse.errors import RetifuseError, needs_extra
 from retifuse.files import StrPath, claimed_name, hidden_beside, writing
 from retifuse.inference.folder import model_version
 from retifuse.inference.heatmaps import HeatmapWriter
 from retifuse.inference.intake import Named, Sources
 from retifuse.inference.journal import Files, Journal
-from retifuse.inference.patients import Unit, check_unit, sum_up
+from retifuse.inference.patients import Unit, check_unit, has_unit, sum_up
 from retifuse.inference.predictions import HEATMAP_COLUMNS, Prediction, write_jsonl
 from retifuse.inference.predictor import Predictor
 from retifuse.inference.routing import load
 from retifuse.progress import log, track
-from retifuse.spreadsheets import write_csv
+from retifuse.spreadsheets import first_headings, holds_predictions, write_csv
 
 Step = Callable[..., list[Prediction]]  # takes a file and its rows
 
@@ -102,7 +101,7 @@ class _Work:
 
 def _sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
     sums = sum_up(rows, by)
-    if alone := sum(not (row.patient and (row.eye or by == "patient")) for row in sums):
+    if alone := sum(not has_unit(row.patient, row.eye, by) for row in sums):
         log.warning("%d files are of no known %s, so each has a row of its own.", alone, by)
     return sums
 
@@ -110,8 +109,12 @@ def _sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
 def _check_output(path: Path) -> None:
     if path.suffix.casefold() not in (".csv", ".jsonl") or path.is_dir():
         raise RetifuseError(f"{path} must be a file that ends in .csv or .jsonl.")
-    if path.suffix.casefold() == ".csv" and path.is_file() and is_label_table(path):
-        raise RetifuseError(f"{path} holds labels, which would be lost. Choose another name.")
+    if path.suffix.casefold() != ".csv" or not path.is_file():
+        return
+    headings = first_headings(path)
+    # The page saves a person's `reading` beside the answers.
+    if "reading" in headings or (len(headings) > 1 and not holds_predictions(path)):
+        raise RetifuseError(f"{path} holds another table, which would be lost. Choose another -o.")
 
 
 def _classifier(

@@ -32,11 +32,15 @@ def sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
     return [worst_of([rows[at] for at in unit], by) for unit in units(rows, by)]
 
 
+def has_unit(patient: str, eye: str, by: Unit) -> bool:
+    return bool(patient and (eye or by == "patient"))
+
+
 def units(rows: Sequence[Prediction], by: Unit) -> list[list[int]]:
     """The rows of each eye or patient."""
     found: defaultdict[object, list[int]] = defaultdict(list)
     for at, row in enumerate(rows):
-        is_known = by != "image" and row.patient and (row.eye or by == "patient")
+        is_known = by != "image" and has_unit(row.patient, row.eye, by)
         found[(row.patient.lower(), row.eye if by == "eye" else "") if is_known else at].append(at)
     # A file that could not be read may be of either modality.
     return [
@@ -100,11 +104,11 @@ def _is_a_gap(row: Prediction, labelled: Sequence[Prediction]) -> bool:
     if row.label is not None or (row.role == "other" and not row.eye):
         return False
     same_eye = [one for one in labelled if row.eye and one.eye == row.eye]
-    if row.role == "other":  # such as the scanning-laser picture that comes with a volume
-        return not same_eye
-    return not any(
-        one.date >= row.date
-        if one.date and row.date
-        else os.path.dirname(one.file) == os.path.dirname(row.file)
-        for one in same_eye
-    )
+    return not any(_makes_up_for(one, row) for one in same_eye)
+
+
+def _makes_up_for(graded: Prediction, failed: Prediction) -> bool:
+    if graded.date and failed.date:
+        return graded.date >= failed.date
+    # A volume comes with a scanning-laser picture, often in another folder.
+    return failed.role == "other" or os.path.dirname(graded.file) == os.path.dirname(failed.file)

@@ -66,8 +66,11 @@ def load_checkpoint(
     parameters = optimizer.param_groups[0]["params"]
     state = {
         # A fused optimiser walks raw memory, so its moments must be laid out like their weights.
+        # All are copied: Windows cannot replace a file that is still mapped.
         int(index): {
-            name: torch.empty_like(parameters[int(index)]).copy_(tensor) if tensor.ndim else tensor
+            name: torch.empty_like(parameters[int(index)]).copy_(tensor)
+            if tensor.ndim
+            else tensor.clone()
             for name, tensor in moments.items()
         }
         for index, moments in parts.items()

@@ -6,17 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from retifuse.arrays import Mask
 from retifuse.datasets.auditing import audit_survey
 from retifuse.datasets.dataset import Dataset, list_some
-from retifuse.datasets.duplicates import Appearances, copy_groups
+from retifuse.datasets.duplicates import copy_groups
 from retifuse.datasets.exposure import Exposure
 from retifuse.datasets.labels import ClassMap, derive_classes
 from retifuse.datasets.ledger import LEDGER_FILE, Ledger
 from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE, assign_splits
 from retifuse.datasets.survey import Survey, survey
 from retifuse.errors import RetifuseError
-from retifuse.evaluation.history import History
 from retifuse.files import write_json, writing
 from retifuse.images.preprocess import Preprocessing, check_modality, preprocess
 from retifuse.images.scan import Scan
@@ -26,7 +24,7 @@ from retifuse.training import team
 from retifuse.training.caches import mapped_array
 from retifuse.training.feeding import Examples
 from retifuse.training.recipe import Recipe
-from retifuse.training.run import SPLIT_FILE, Run
+from retifuse.training.run import IMAGE_CACHE, SPLIT_FILE, Run
 
 _SPLIT_COLUMNS = ("image", "label", "patient", "eye", "split")
 
@@ -53,8 +51,8 @@ def prepare(
     recipe: Recipe,
     learnt: Exposure | None = None,
 ) -> tuple[Examples, Ledger]:
-    """`learnt` is what trained the model that this run goes on from."""
-    cache = run.checkpoint / "images.npy"
+    """`learnt` is what the model that this run goes on from has met."""
+    cache = run.checkpoint / IMAGE_CACHE
     if run.has_progress:
         log.info("Resuming %s", run.folder)
     if team.is_leader() and not (cache.exists() and (run.folder / LEDGER_FILE).exists()):
@@ -77,7 +75,7 @@ def describe_split(run: Run, ledger: Ledger, recipe: Recipe) -> list[str]:
     counts = Counter(ledger.splits.tolist())
     conflicts = sum(finding["kind"] == "label_conflict" for finding in run.findings())
     unknown = int(np.sum(ledger.patients == ""))
-    earlier = Exposure.load(run.model) or Exposure()
+    earlier = Exposure.load(run.earlier).part(trained=True) if run.earlier.exists() else Exposure()
     stale = np.sum(earlier.holds(ledger.appearances) & (ledger.splits == "val"))
     notes = {
         f"{stale} validation images trained the model that this run goes on from, so its figures "
@@ -132,7 +130,7 @@ def _audit_and_split(
     splits = np.full(len(samples), UNREADABLE)
     if len(read):
         usable = [samples[index] for index in read]
-        pinned = _learnt(learnt, seen.appearances, seen.patients)[read] if learnt else None
+        pinned = learnt.part(trained=True).holds(seen.appearances)[read] if learnt else None
         seed = recipe.training.seed
         splits[read] = assign_splits(usable, copies[read], recipe.split, seed, pinned)
     _check_trainable(seen, splits.tolist(), classes)
@@ -145,13 +143,9 @@ def _audit_and_split(
     with writing(run.folder / SPLIT_FILE) as stream:
         write_csv(stream, _SPLIT_COLUMNS, rows)
     if learnt:
-        learnt.save(run.model)
+        learnt.save(run.earlier)
     patients = np.array(seen.patients)
     Ledger(splits=splits, patients=patients, appearances=seen.appearances).save(run.folder)
-
-
-def _learnt(exposure: Exposure, images: Appearances, patients: Sequence[str]) -> Mask:
-    return np.asarray(np.any(History(further=exposure).look_up(images, patients)[0], axis=0))
 
 
 def _check_trainable(seen: Survey, splits: list[str], classes: Sequence[str]) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 import tomli_w
 
 from retifuse.datasets.dataset import Sample
-from retifuse.datasets.exposure import exposure_path
 from retifuse.datasets.ledger import LEDGER_FILE
 from retifuse.errors import RetifuseError, readable
+from retifuse.evaluation.history import record_path
 from retifuse.evaluation.report import REPORT_FILE
 from retifuse.files import LOCK_FILE, PARTIAL_SUFFIX, claimed_folder, write_json, writing
 from retifuse.inference.folder import MODEL_FOLDER, RUN_FILE
@@ -26,6 +26,8 @@ from retifuse.training.recipe import Recipe
 
 RECIPE_FILE = "recipe.toml"
 SPLIT_FILE = "split.csv"
+IMAGE_CACHE = "images.npy"
+_CHECKPOINT = "checkpoint"
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Run(PathLike[str]):
     @property
     def checkpoint(self) -> Path:
         """Everything that only an unfinished run needs."""
-        return self.folder / "checkpoint"
+        return self.folder / _CHECKPOINT
 
     @property
     def report(self) -> Path:
@@ -53,6 +55,11 @@ class Run(PathLike[str]):
     @property
     def audit(self) -> Path:
         return self.folder / "audit.json"
+
+    @property
+    def earlier(self) -> Path:
+        """What the model that it goes on from has met."""
+        return record_path(self.model)
 
     @property
     def is_finished(self) -> bool:
@@ -100,6 +107,8 @@ class Run(PathLike[str]):
         """Hold the folder against other processes."""
         with claimed_folder(self.folder):
             self.check_is_ours(recipe, data_digest)
+            if not (self.folder / RUN_FILE).exists():
+                self.drop_checkpoint()
             try:
                 if not self.is_finished:
                     write_json(self.folder / RUN_FILE, _identity(recipe, data_digest))
@@ -114,8 +123,14 @@ class Run(PathLike[str]):
     def _abandon(self) -> None:
         """Free the folder of a run that has learnt nothing, for a corrected command."""
         self.drop_checkpoint()
-        earlier = exposure_path(self.model).name
-        for name in (earlier, LEDGER_FILE, SPLIT_FILE, self.audit.name, RECIPE_FILE, RUN_FILE):
+        for name in (
+            self.earlier.name,
+            LEDGER_FILE,
+            SPLIT_FILE,
+            self.audit.name,
+            RECIPE_FILE,
+            RUN_FILE,
+        ):
             (self.folder / name).unlink(missing_ok=True)
 
     def drop_checkpoint(self) -> None:
@@ -142,7 +157,14 @@ def _identity(recipe: Recipe, data_digest: str) -> dict[str, object]:
 
 
 def _is_content(path: Path) -> bool:
-    return path.name not in (LOCK_FILE, ".DS_Store") and not path.name.endswith(PARTIAL_SUFFIX)
+    """Windows cannot delete the cache of an abandoned run while it is still mapped."""
+    is_cache = (
+        path.name == _CHECKPOINT
+        and (path / IMAGE_CACHE).is_file()
+        and all(file.suffix == ".npy" for file in path.iterdir())
+    )
+    is_leftover = is_cache or path.name.endswith(PARTIAL_SUFFIX)
+    return path.name not in (LOCK_FILE, ".DS_Store") and not is_leftover
 
 
 def _flat(value: object, key: str = "") -> dict[str, object]:

@@ -23,7 +23,7 @@ class Start:
         self._weights: Path = find_model_folder(model) / WEIGHTS_FILE
         if not self._weights.is_file():
             raise RetifuseError(f"{self._weights} is missing. {COPY_AGAIN}")
-        self.learnt = History.of(self._weights.parent).passed_on().part(trained=True)
+        self.learnt = History.of(self._weights.parent).passed_on()
 
     def recipe(self, overrides: Mapping[str, object]) -> Recipe:
         stored = Recipe(**self.manifest.provenance.recipe).exported
