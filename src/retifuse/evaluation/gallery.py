@@ -47,17 +47,14 @@ def preprocessing_stages(
             if settings.modality == "fundus":
                 found = Exhibit(find_retina(frame)[0], "Cropped to the retina")
             else:
-                cleared = without_additions(frame) if show_ids else without_additions(shown)
+                cleared = without_additions(frame)
+                cleared = cleared if show_ids else _without_surroundings(cleared, "oct")
                 found = Exhibit(cleared, "Margins and icons erased")
-            final = preprocess(frame if show_ids else _as_input(frame, settings), settings)
-            return [Exhibit(shown, "As read"), found, Exhibit(final, "As the network sees it")]
+                # Only an unflattened B-scan keeps its surroundings all the way.
+                frame = frame if show_ids or settings.normalise else cleared
+            final = Exhibit(preprocess(frame, settings), "As the network sees it")
+            return [Exhibit(shown, "As read"), found, final]
     return []
-
-
-def _as_input(frame: Pixels, settings: Preprocessing) -> Pixels:
-    """Only an unflattened B-scan keeps its surroundings all the way."""
-    keeps_all = settings.modality == "oct" and not settings.normalise
-    return _without_surroundings(frame, "oct") if keeps_all else frame
 
 
 def _middle_frame(sample: Sample) -> Pixels:

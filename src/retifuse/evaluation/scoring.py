@@ -12,6 +12,7 @@ from retifuse.datasets.classes import DR_GRADES, DR_STAGES, severity
 from retifuse.evaluation.metrics import Scorer
 from retifuse.evaluation.screening import screening
 from retifuse.evaluation.summary import summarise
+from retifuse.images.scan import patient_key
 from retifuse.inference.patients import Unit, units, worst_of
 from retifuse.inference.predictions import Prediction, columns_for
 
@@ -75,7 +76,7 @@ class Answers:
         labelled = statuses["ok"] + statuses["uncertain"]
         counts = {
             "n": len(self.rows),
-            "n_patients": len({row.patient for row in self.rows} - {""}),
+            "n_patients": len({patient_key(row.patient) for row in self.rows} - {""}),
             "n_labelled": labelled,
             "coverage": labelled / len(self.rows),
             "n_ok": statuses["ok"],

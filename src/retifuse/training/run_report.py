@@ -12,6 +12,7 @@ from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE
 from retifuse.evaluation.answering import answer_samples
 from retifuse.evaluation.model_report import ModelReport
 from retifuse.evaluation.plots import learning_curves
+from retifuse.images.scan import patient_key
 from retifuse.inference.model import Model
 from retifuse.spreadsheets import write_table
 from retifuse.training.feeding import Examples
@@ -57,7 +58,8 @@ def count_parts(examples: Examples, ledger: Ledger) -> dict[str, NDArray[np.intp
 
 
 def count_patients(ledger: Ledger) -> dict[str, int]:
-    return {part: len(set(ledger.patients[ledger.splits == part]) - {""}) for part in SPLITS}
+    ids = {part: ledger.patients[ledger.splits == part].tolist() for part in SPLITS}
+    return {part: len(set(map(patient_key, own)) - {""}) for part, own in ids.items()}
 
 
 def _kept_epoch(history: list[dict[str, Any]], keep: str) -> int:
