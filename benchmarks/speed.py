@@ -144,23 +144,13 @@ def others(options, scratch):
         (table := scratch / "labels.csv").write_text("image,label\n" + rows)
         volume = scratch / "volume.tif"
         narrow[0].save(volume, save_all=True, append_images=narrow[1 : 25 * factor])
+        scoring = ["--model", "oct", "--overlap", "score", "-o", scratch / "r"]
+        drawing = [*scans[: 2 * factor], "--heatmaps", scratch / "h"]
         commands = {
             f"audit, {rows.count(',')} scans": ["audit", table],
-            f"evaluate, {rows.count(',')} scans": [
-                "evaluate",
-                table,
-                "--model",
-                "oct",
-                "-o",
-                scratch / "r",
-            ],
+            f"evaluate, {rows.count(',')} scans": ["evaluate", table, *scoring],
             f"a volume of {25 * factor}": ["predict", volume],
-            f"{2 * factor} heat maps": [
-                "predict",
-                *scans[: 2 * factor],
-                "--heatmaps",
-                scratch / "h",
-            ],
+            f"{2 * factor} heat maps": ["predict", *drawing],
         }
         for name, command in commands.items():
             _, seconds, peak = run(*RETIFUSE, *command)
