@@ -18,6 +18,11 @@ class RejectedImageError(RetifuseError):
     """A sound file that holds nothing a model could judge."""
 
 
+def cause_of(error: Exception) -> str:
+    """A library's own words, on one short line."""
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
 @contextmanager
 def readable(path: Path, remedy: str) -> Iterator[None]:
     """Inside the block, what a parser raises of one of our own files becomes a message."""
@@ -26,8 +31,7 @@ def readable(path: Path, remedy: str) -> Iterator[None]:
     except (RetifuseError, OSError):
         raise
     except Exception as error:  # each parser has its own
-        cause = " ".join(str(error).split())[:200] or type(error).__name__
-        raise RetifuseError(f"{path} is damaged ({cause}). {remedy}") from error
+        raise RetifuseError(f"{path} is damaged ({cause_of(error)}). {remedy}") from error
 
 
 @contextmanager

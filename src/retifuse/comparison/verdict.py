@@ -12,7 +12,7 @@ def verdict(rows: Rows) -> list[str]:
         f"{full['n']} test images."
     ]
     sentences += _about_fusion(rows, "")
-    sentences.append(_tally(others, "verdict"))
+    sentences.append(_tally(others))
     if "external_n" in full:
         sentences.append(
             f"On the {full['external_n']} outside images it reaches "
@@ -40,8 +40,8 @@ def _about_fusion(rows: Rows, prefix: str) -> list[str]:
     ]
 
 
-def _tally(rows: Rows, column: str) -> str:
-    counts = Counter(row[column] for row in rows)
+def _tally(rows: Rows) -> str:
+    counts = Counter(row["verdict"] for row in rows)
     return (
         f"Of the {len(rows)} other variants, {counts[BETTER]} did better and {counts[WORSE]} "
         f"worse; {counts[UNCLEAR]} cannot be told from it with these images."

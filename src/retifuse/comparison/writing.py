@@ -14,7 +14,7 @@ from retifuse.comparison.verdict import verdict
 from retifuse.datasets.dataset import Sample
 from retifuse.evaluation.gallery import Exhibit, picture_of, preprocessing_stages
 from retifuse.evaluation.plots import confusion_matrix
-from retifuse.evaluation.report import Findings, Report
+from retifuse.evaluation.report import Findings, Report, confusion_rows
 from retifuse.spreadsheets import write_table
 from retifuse.training.recipe import Recipe
 
@@ -51,9 +51,9 @@ def write_comparison(
         report.add_figure(f"confusion-{number}", confusion_matrix(classes, matrix))
     report.add_table("comparison", rows)
     cells = [
-        {"variant": name, "truth \\ predicted": of} | dict(zip(classes, counts, strict=True))
+        {"variant": name, **row}
         for name, matrix in zip(names, matrices.tolist(), strict=True)
-        for of, counts in zip(classes, matrix, strict=True)
+        for row in confusion_rows(classes, matrix)
     ]
     report.add_table("confusion", cells)
     disputed = []

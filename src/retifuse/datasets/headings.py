@@ -1,7 +1,7 @@
 """Which column of a label table holds what."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from retifuse.datasets.classes import name_key
@@ -87,13 +87,14 @@ def label_rivals(header: Sequence[str]) -> list[str]:
     return rivals if len(rivals) > 1 and "label" not in rivals else []
 
 
-def may_name_patients(heading: str, values: Sequence[str]) -> bool:
+def may_name_patients(heading: str, values: Iterable[str]) -> bool:
     """Whether it is headed like an id, and its values repeat, but only a few times each."""
-    key, filled = name_key(heading), [value for value in values if value]
+    key = name_key(heading)
     is_an_id = _MAY_NAME_SOMEONE.search(key) and not _NAMES_SOMETHING_ELSE.search(key)
-    return bool(is_an_id or _NAMES_SOMEONE.search(key)) and max(5, len(filled) / 30) <= len(
-        set(filled)
-    ) < len(filled)
+    if not (is_an_id or _NAMES_SOMEONE.search(key)):
+        return False
+    filled = [value for value in values if value]
+    return max(5, len(filled) / 30) <= len(set(filled)) < len(filled)
 
 
 def _for_eye(heading: str, eye: str) -> str:

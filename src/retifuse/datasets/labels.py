@@ -77,13 +77,13 @@ def relabel(
     for sample in (*dataset.samples, *dataset.missing):
         if targets[sample.label] is None and not names.is_ungradable(sample.label):
             unknown[sample.label].append(sample.place)
+    merging = ', or --map "CLASS={}" for each class that it covers' if of_a_model else ""
     problems = [
         Problem(
             "unknown_label",
             f"the label {label!r} is none of {', '.join(classes)} ({list_some(places)}); correct "
             f'it, or use --map "{label}=CLASS" to rename it or --map "{label}=" to leave it out'
-            + f', or --map "CLASS={label}" for each class that it covers'
-            * of_a_model,
+            + merging.format(label),
         )
         for label, places in unknown.items()
     ]

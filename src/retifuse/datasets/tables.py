@@ -47,7 +47,7 @@ def read_table(path: Path, columns: Columns) -> list[Row]:
         if columns != Columns() or any(name_key(header[p]) != role for role, p in places.items()):
             taken = ", ".join(f"{role} from {cells[at][p]!r}" for role, p in places.items())
             log.info("%s: %s", path, taken)
-        rows += [replace(row, eye=eye or row.eye) for row in own]
+        rows += [replace(row, eye=eye) for row in own] if eye else own
     return rows if "" in readings else _of_both_eyes(rows)
 
 
@@ -78,7 +78,8 @@ def _find_table(path: Path, columns: Columns) -> tuple[Cells, int]:
     for name, grid in grids.items():
         for at, line in enumerate(grid.top):
             if headings.readings(line, columns):
-                found.setdefault(name, at)
+                found[name] = at
+                break
     if not found:
         raise _no_header(path, list(grids.values()), columns)
     if is_workbook and len(found) > 1:
@@ -146,7 +147,7 @@ def _check_patients(
             )
         return
     for at, heading in enumerate(header):
-        values = [_cell(line, at) for line in body]
+        values = (_cell(line, at) for line in body)
         if at not in places.values() and headings.may_name_patients(heading, values):
             raise RetifuseError(
                 f"{path}: the column {heading!r} may tell which images are of one patient. If it "

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from retifuse.arrays import Floats, Indices
+from retifuse.arrays import Floats, Indices, Mask
 from retifuse.datasets.classes import DR_GRADES, FIRST_REFERABLE_GRADE, is_ordered
 
 CLASS_METRICS = ("precision", "recall", "specificity", "f1", "auc")
@@ -30,9 +30,9 @@ class Scorer:
         probabilities: Floats,
         *,
         predicted: Indices | None = None,
-        referred: NDArray[np.bool_] | None = None,
+        referred: Mask | None = None,
         stages: Indices | None = None,
-        is_ok: NDArray[np.bool_] | None = None,
+        is_ok: Mask | None = None,
     ) -> None:
         """By default the likeliest class is predicted, even odds refer, and every answer is ok."""
         self.classes, self.truth, self.probabilities = tuple(classes), truth, probabilities
@@ -109,7 +109,7 @@ class Scorer:
             scores[Key("stage_balanced_accuracy")] = average(recalls, np.ones(len(recalls)))
         return scores
 
-    def by_stage(self) -> list[tuple[NDArray[np.bool_], NDArray[np.bool_]]]:
+    def by_stage(self) -> list[tuple[Mask, Mask]]:
         """For five grades in three classes: who is of each, and who was called so."""
         called = _STAGE_OF_GRADE[self.predicted] if self._stages is None else self._stages
         return [(_STAGE_OF_GRADE[self.truth] == stage, called == stage) for stage in range(3)]
@@ -147,7 +147,7 @@ def average(values: ArrayLike, weights: ArrayLike) -> float:
     return float(_ratio(np.sum(values[defined] * weights[defined]), weights[defined].sum()))
 
 
-def _auc(ranks: Indices, is_positive: NDArray[np.bool_], weights: Floats) -> float:
+def _auc(ranks: Indices, is_positive: Mask, weights: Floats) -> float:
     """The chance that a positive outranks a negative; a tie counts half."""
     positives = np.bincount(ranks, weights * is_positive)
     negatives = np.bincount(ranks, weights * ~is_positive)

@@ -8,7 +8,7 @@ from retifuse.datasets.dataset import Sample
 from retifuse.evaluation.gallery import Exhibit, picture_of, preprocessing_stages
 from retifuse.evaluation.headlines import HEADLINES, SCREENING
 from retifuse.evaluation.metrics import CLASS_METRICS
-from retifuse.evaluation.report import Findings, Report
+from retifuse.evaluation.report import Findings, Report, confusion_rows
 from retifuse.evaluation.scoring import Answers
 from retifuse.evaluation.verdict import verdict
 from retifuse.inference.description import describe_model
@@ -67,12 +67,7 @@ class ModelReport(Report):
             for row in _figures(scores, bounds["per_class"][name], CLASS_METRICS)
         ]
         self.add_table("per_class", by_class)
-        classes = metrics["classes"]
-        matrix = [
-            {"truth \\ predicted": name} | dict(zip(classes, row, strict=True))
-            for name, row in zip(classes, metrics["confusion_matrix"], strict=True)
-        ]
-        self.add_table("confusion", matrix)
+        self.add_table("confusion", confusion_rows(metrics["classes"], metrics["confusion_matrix"]))
         self.add_table("calibration", metrics["reliability"])
         self.add_table("coverage", metrics["accuracy_by_coverage"])
         screening = _figures(referrals, referrals["intervals"], SCREENING) if referrals else []

@@ -24,6 +24,15 @@ REPORT_FILE = "report.html"
 Findings = Sequence[Mapping[str, Any]]  # as in audit.json
 
 
+def confusion_rows(
+    classes: Sequence[str], matrix: Sequence[Sequence[int]]
+) -> list[dict[str, object]]:
+    return [
+        {"truth \\ predicted": name, **dict(zip(classes, counts, strict=True))}
+        for name, counts in zip(classes, matrix, strict=True)
+    ]
+
+
 class Report:
     def __init__(self, folder: Path) -> None:
         self.folder, self._figures = folder, dict[str, str]()

@@ -84,7 +84,8 @@ def select(
     if ledger and split == "test" and listed and trained.image.mean() > 0.5:
         notes.append("If the run split this data anew, --split-column none takes its test split.")
     if not history.further.is_whole:
-        selection.n_seen = selection.n_seen or (0 if ledger else None)
+        if not (ledger or selection.n_seen):
+            selection.n_seen = None
         notes.append(
             "This model, or one that it was made from, lay apart from the record of its training "
             "images, so these could not be checked against all of them. If any are among them, "

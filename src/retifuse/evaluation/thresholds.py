@@ -5,11 +5,10 @@ confidence bound, so that a small or easy validation set gives careful values, n
 """
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 from scipy.special import betaincinv
 
-from retifuse.arrays import Floats, Indices
+from retifuse.arrays import Floats, Indices, Mask
 
 CONFIDENCE = 0.9
 _TEMPERATURES = (0.25, 20)
@@ -31,7 +30,7 @@ def fit_temperature(logits: Floats, truth: Indices, weights: Floats) -> float:
 
 
 def confidence_threshold(
-    confidence: Floats, is_wrong: NDArray[np.bool_], weights: Floats, error_rate: float
+    confidence: Floats, is_wrong: Mask, weights: Floats, error_rate: float
 ) -> tuple[float, bool]:
     """The lowest threshold above which errors stay within the rate, and whether the data show it.
 

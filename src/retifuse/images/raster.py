@@ -28,14 +28,14 @@ def read_raster(path: Path, min_side: int) -> Scan:
         except UnidentifiedImageError as error:
             raise OSError("its header cannot be read") from error
         size, pages = image.size, _pages(image)
-        image.draft(None, (min_side, min_side))
+        is_scalable = image.draft(None, (min_side, min_side)) is not None
         frames = []
         for page in pages:
             image.seek(page)
             frames.append(
                 _read_deep_colour(path, page) if _is_deep_colour(image) else _array(image)
             )
-        return Scan(frames=_white_up(to_frames(frames), image), size=size)
+        return Scan(frames=_white_up(to_frames(frames), image), size=size, is_scalable=is_scalable)
 
 
 def read_pil(image: Image.Image) -> Scan:

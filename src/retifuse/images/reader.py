@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from retifuse.errors import RetifuseError, UnreadableImageError, needs_extra
+from retifuse.errors import RetifuseError, UnreadableImageError, cause_of, needs_extra
 from retifuse.files import StrPath
 from retifuse.images import limits, raster
 from retifuse.images.formats import sniff_format
@@ -40,9 +40,8 @@ def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
     except MemoryError as error:
         raise UnreadableImageError("too large for the free memory; export it smaller") from error
     except Exception as error:  # decoders raise every kind of exception on damaged bytes
-        cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise UnreadableImageError(
-            f"the file is damaged or truncated ({cause}); copy or export it again"
+            f"the file is damaged or truncated ({cause_of(error)}); copy or export it again"
         ) from error
 
 

@@ -23,6 +23,7 @@ class Scan:
 
     frames: list[Pixels] = field(default_factory=list)
     size: tuple[int, int] = (0, 0)  # width and height as stored, before any reduced decoding
+    is_scalable: bool = False  # its frames depend on the `min_side` that it is read with
     patient: str = ""
     eye: str = ""
     date: str = ""  # of the study, as YYYYMMDD

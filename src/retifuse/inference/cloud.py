@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from retifuse.arrays import Indices
+from retifuse.arrays import Indices, Mask
 from retifuse.errors import readable
 from retifuse.inference.folder import COPY_AGAIN
 
@@ -50,7 +50,7 @@ class Cloud:
         squares = along @ self.spreads[:-1] ** -2 + across / self.spreads[-1] ** 2
         return np.asarray(np.sqrt(squares.min(axis=1) / len(self.scale)))
 
-    def holds(self, features: Features) -> NDArray[np.bool_]:
+    def holds(self, features: Features) -> Mask:
         return self.distance(features) <= self.reach
 
     def save(self, path: Path) -> None:

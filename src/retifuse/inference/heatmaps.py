@@ -122,8 +122,9 @@ class HeatmapWriter:
 
 def _overlay(picture: Pixels, values: Map) -> Pixels:
     """Blue to cyan on a photograph, which is orange itself; red to yellow on a grey scan."""
-    rising = (110 + 145 * values if is_colour(picture) else 255 * values).astype(np.uint8)
+    is_photo = is_colour(picture)
+    rising = (110 + 145 * values if is_photo else 255 * values).astype(np.uint8)
     channels = [np.full_like(rising, 255), rising, np.zeros_like(rising)]
-    colours = cv2.merge(channels[::-1] if is_colour(picture) else channels)
+    colours = cv2.merge(channels[::-1] if is_photo else channels)
     cover = (_OPACITY * np.clip(2 * values - 0.2, 0, 1)).astype(np.float32)
     return cast(Pixels, cv2.blendLinear(colours, to_rgb(picture), cover, 1 - cover))

@@ -15,7 +15,7 @@ from retifuse.files import StrPath, claimed_name, hidden_beside, writing
 from retifuse.inference.folder import model_version
 from retifuse.inference.heatmaps import HeatmapWriter
 from retifuse.inference.intake import Named, Sources
-from retifuse.inference.journal import Files, Journal
+from retifuse.inference.journal import Files, resumed
 from retifuse.inference.patients import Unit, check_unit, has_unit, sum_up
 from retifuse.inference.predictions import HEATMAP_COLUMNS, Prediction, write_jsonl
 from retifuse.inference.predictor import Predictor
@@ -42,11 +42,12 @@ def predict(
     """
     check_unit(by)
     path = Path(output) if output else None
+    if path:
+        _check_output(path)
     predictor, sources, statuses = load(*models), Sources(inputs), Counter[str]()
     columns = [*predictor.columns, *(HEATMAP_COLUMNS if heatmaps else ())]
     with ExitStack() as stack:
         if path:
-            _check_output(path)
             stack.enter_context(claimed_name(path))
         if heatmaps:
             stack.enter_context(claimed_name(Path(heatmaps, "heatmaps")))
@@ -54,8 +55,8 @@ def predict(
         work = _Work(predictor, classify, _further_steps(predictor, heatmaps, dicom_reports))
         if path:
             job = [*map(model_version, predictor.folders), os.fspath(heatmaps or "")]
-            journal = Journal(hidden_beside(path, ".journal"), "; ".join(job))
-            files = journal.resumed(sources, work.answer, work.mend)
+            journal = hidden_beside(path, ".journal")
+            files = resumed(journal, "; ".join(job), sources, work.answer, work.mend)
         else:
             files = work.answer(sources)
 
@@ -73,7 +74,7 @@ def predict(
                 write_csv(stream, columns, table)
             else:
                 write_jsonl(stream, table)
-        journal.path.unlink()
+        journal.unlink()
     return statuses
 
 

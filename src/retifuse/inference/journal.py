@@ -16,38 +16,37 @@ Files = Iterator[list[Prediction]]
 Mend = Callable[[Named, list[Prediction]], list[Prediction]]
 
 
-class Journal:
-    """`job` stands for all but the files that shapes the rows. Delete `path` when done."""
+def resumed(
+    journal: Path,
+    job: str,
+    sources: Iterable[Named],
+    predict: Callable[[Iterable[Named]], Files],
+    mend: Mend,
+) -> Files:
+    """Each file's rows: from the journal for as long as the files are those it lists, unchanged.
 
-    def __init__(self, path: Path, job: str) -> None:
-        self.path, self._job = path, job
-
-    def resumed(
-        self, sources: Iterable[Named], predict: Callable[[Iterable[Named]], Files], mend: Mend
-    ) -> Files:
-        """Each file's rows: the stored ones for as long as the files are those listed, unchanged.
-
-        `mend` gets a stored file's rows, to complete them.
-        """
-        remaining = iter(sources)
-        with self.path.open("a+b") as file:
-            file.seek(0)
-            kept, first_new = 0, list[Named]()
-            for source in remaining:
-                place = file.tell()
-                if (rows := _read(file, _stamp(self._job, source))) is None:
-                    file.truncate(place)
-                    first_new.append(source)
-                    break
-                kept += 1
-                yield mend(source, rows)
-            if kept:
-                log.info("Resuming after %d files", kept)
-            stamped, new = tee((_stamp(self._job, one), one) for one in chain(first_new, remaining))
-            for (stamp, _), rows in zip(stamped, predict(one for _, one in new), strict=True):
-                file.write(json.dumps([stamp, [vars(row) for row in rows]]).encode() + b"\n")
-                file.flush()
-                yield rows
+    `job` stands for all else that shapes the rows. `mend` gets a stored file's rows, to complete
+    them. The caller deletes the journal when done.
+    """
+    remaining = iter(sources)
+    with journal.open("a+b") as file:
+        file.seek(0)
+        kept, first_new = 0, list[Named]()
+        for source in remaining:
+            place = file.tell()
+            if (rows := _read(file, _stamp(job, source))) is None:
+                file.truncate(place)
+                first_new.append(source)
+                break
+            kept += 1
+            yield mend(source, rows)
+        if kept:
+            log.info("Resuming after %d files", kept)
+        stamped, new = tee((_stamp(job, one), one) for one in chain(first_new, remaining))
+        for (stamp, _), rows in zip(stamped, predict(one for _, one in new), strict=True):
+            file.write(json.dumps([stamp, [vars(row) for row in rows]]).encode() + b"\n")
+            file.flush()
+            yield rows
 
 
 def _stamp(job: str, source: Named) -> list[object]:

@@ -85,7 +85,9 @@ class Predictor(ABC):
     def read(self, source: Source) -> list[Scan]:
         """Decoded at the very scale at which its model alone would decode it."""
         first, *_ = scans = read_scans(source, min_side=self.decode_side)
-        side = self.model_for(first).decode_side if len(first.frames) == 1 else self.decode_side
+        if not first.is_scalable:
+            return scans
+        side = self.model_for(first).decode_side
         if side < self.decode_side and min(first.frames[0].shape[:2]) >= 2 * side:
             return read_scans(source, min_side=side)
         return scans
