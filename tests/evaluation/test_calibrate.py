@@ -69,7 +69,7 @@ def test_a_stored_run_answers_as_it_did(tmp_path, number, confidence):
     run = FORMAT_1.with_name(f"format-{number}")
     (row,) = retifuse.load(run).predict(bscan(9002, "CNV"), heatmaps=tmp_path / "maps")
     assert (row.status, row.label) == ("ok", "CNV")
-    assert row.confidence == pytest.approx(confidence, abs=1e-3)
+    assert row.confidence == pytest.approx(confidence, abs=1e-4)
     assert Path(row.heatmap).is_file()
     data = oct_folders(tmp_path / "data", patients=5, scans=1)
     metrics = retifuse.evaluate(data, run, tmp_path / "results").metrics

@@ -92,7 +92,8 @@ def test_dcmtk_sends_and_a_kill_and_a_pacs_that_is_down_lose_nothing(oct_run, dr
         assert "'STRANGER' at 127.0.0.1 was refused" in (tmp_path / "log").read_text()
         (folder / "reports").rmdir()  # archived
         assert store(node, paths[1]) == 0  # and it is killed at once
-    assert not any(name in (tmp_path / "log").read_text() for name in ("P-77", "ller^"))
+    logged = (tmp_path / "log").read_text().replace("--dicom-caller", "")
+    assert not any(name in logged for name in ("P-77", "ller"))
 
     settings = {"StorageDirectory": str(tmp_path / "pacs"), "DicomPort": pacs, "HttpPort": web}
     (tmp_path / "orthanc.json").write_text(json.dumps(settings))

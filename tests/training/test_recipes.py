@@ -95,6 +95,10 @@ def test_going_on_keeps_the_streams_and_the_known_classes(shell, tmp_path):
     assert retifuse.info(tmp_path / "run").classes == ("AMD", "DME", "NORMAL")
     assert torch.allclose(new.pop("head.1.weight")[1:], old["head.1.weight"][[1, 3]], atol=1e-6)
     assert all(torch.allclose(new[key], old[key], atol=1e-6) for key in new if "streams" in key)
+    metrics = retifuse.evaluate(
+        data, tmp_path / "run"
+    ).metrics  # the old run's ledger was passed on
+    assert (metrics["notes"], metrics["n_seen_in_training"]) == ([], 0)
     with pytest.raises(RetifuseError, match="do not fit"):
         retifuse.train(data, tmp_path / "other", start_from=FORMAT_1, recipe="oct")
 
