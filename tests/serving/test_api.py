@@ -13,8 +13,8 @@ from servers import wait_for
 
 import retifuse
 from retifuse.serving.api import create_app
-from retifuse.serving.desk import Desk
-from retifuse.serving.guards import Limits
+from retifuse.serving.batcher import RequestBatcher
+from retifuse.serving.middleware import Limits
 
 
 def upload(*paths):
@@ -23,16 +23,16 @@ def upload(*paths):
 
 @pytest.fixture
 def client(oct_run):
-    desks = []
+    batchers = []
 
     def make(token=None, local=True, **limits):
-        desks.append(Desk(retifuse.load(oct_run)))
-        app = create_app(desks[-1], token=token, local=local, limits=Limits(**limits))
-        return TestClient(app, "http://localhost:8000"), desks[-1]
+        batchers.append(RequestBatcher(retifuse.load(oct_run)))
+        app = create_app(batchers[-1], token=token, local=local, limits=Limits(**limits))
+        return TestClient(app, "http://localhost:8000"), batchers[-1]
 
     yield make
-    for desk in desks:
-        desk.close()
+    for batcher in batchers:
+        batcher.close()
 
 
 def test_it_answers_as_predict_does(address, oct_run, dr_run, shell, tmp_path, monkeypatch):
@@ -110,22 +110,22 @@ def test_too_much_gets_413_with_or_without_a_stated_length(client):
 
 
 def test_waiting_requests_share_a_batch_and_too_many_get_503(client, tmp_path, monkeypatch):
-    api, desk = client(waiting_requests=4)
-    answer, gate, sizes = desk.predictor.answer, threading.Event(), []
+    api, batcher = client(waiting_requests=4)
+    answer, gate, sizes = batcher.predictor.answer, threading.Event(), []
 
     def held(pictures):
         sizes.append(len(pictures))
         gate.wait()
         answer(pictures)
 
-    monkeypatch.setattr(desk.predictor, "answer", held)
+    monkeypatch.setattr(batcher.predictor, "answer", held)
     scans = [upload(save(tmp_path / f"{name}.png", bscan(1, name))) for name in OCT_CLASSES]
     with api, ThreadPoolExecutor(4) as pool:
         try:
             replies = [pool.submit(api.post, "/v1/predict", files=scans[0])]
             wait_for(lambda: sizes)
             replies += [pool.submit(api.post, "/v1/predict", files=scan) for scan in scans[1:]]
-            wait_for(lambda: desk._jobs.qsize() == 3)
+            wait_for(lambda: batcher._jobs.qsize() == 3)
             assert api.post("/v1/predict", files=scans[0]).status_code == 503
             assert api.get("/health").status_code == 200
         finally:
@@ -137,15 +137,15 @@ def test_waiting_requests_share_a_batch_and_too_many_get_503(client, tmp_path, m
 def test_a_fault_in_one_file_gives_it_an_error_row_and_logs_no_name(
     client, tmp_path, monkeypatch, caplog
 ):
-    api, desk = client()
-    admit = desk.predictor.admit
+    api, batcher = client()
+    admit = batcher.predictor.admit
 
     def failing(row, *rest):
         if "Smith" in row.file:
             raise ValueError(row.file)
         return admit(row, *rest)
 
-    monkeypatch.setattr(desk.predictor, "admit", failing)
+    monkeypatch.setattr(batcher.predictor, "admit", failing)
     scans = [save(tmp_path / f"{name}.png", bscan()) for name in ("a", "Smith", "b")]
     rows = api.post("/v1/predict", files=upload(*scans)).json()
     assert [row["label"] for row in rows] == ["NORMAL", None, "NORMAL"]

@@ -13,7 +13,7 @@ from pydicom import uid
 from servers import free_port, program, running, serving, wait_for
 
 from retifuse import load, predict
-from retifuse.serving.desk import Desk
+from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.dicom_node import DicomNode
 
 
@@ -130,13 +130,13 @@ def test_the_manuals_orthanc_routes_an_image_and_gets_its_report(oct_run, tmp_pa
 
 @pytest.mark.parametrize("damage", ["pixels", "study"])
 def test_a_damaged_image_is_set_aside_and_holds_up_no_other(oct_run, tmp_path, damage):
-    broken, desk, port = volume(), Desk(load(oct_run)), free_port()
+    broken, batcher, port = volume(), RequestBatcher(load(oct_run)), free_port()
     delattr(broken, "PixelData" if damage == "pixels" else "StudyInstanceUID")
     paths = [write_dicom(tmp_path / name, one) for name, one in (("a", broken), ("b", volume()))]
-    with DicomNode(desk, tmp_path, callers=(), pacs=None).listening("127.0.0.1", port):
+    with DicomNode(batcher, tmp_path, callers=(), pacs=None).listening("127.0.0.1", port):
         assert store(port, *paths) == 0
         wait_for(lambda: not any(tmp_path.glob("inbox/*")))
-    desk.close()
+    batcher.close()
     assert len(list(tmp_path.glob("failed/*"))) == 1
     assert len(list(tmp_path.glob("reports/*"))) == 1 + (damage == "pixels")
 
@@ -148,10 +148,10 @@ def test_a_header_cut_inside_a_sequence_blocks_nothing(oct_run, tmp_path):
     path = write_dicom(tmp_path / "inbox" / "1.dcm", broken)
     path.write_bytes(path.read_bytes().partition(b"cut here")[0])
     write_dicom(tmp_path / "inbox" / "2.dcm", volume())
-    desk = Desk(load(oct_run))
-    with DicomNode(desk, tmp_path, callers=(), pacs=None).listening("127.0.0.1", free_port()):
+    batcher = RequestBatcher(load(oct_run))
+    with DicomNode(batcher, tmp_path, callers=(), pacs=None).listening("127.0.0.1", free_port()):
         wait_for(lambda: not any(tmp_path.glob("inbox/*")))
-    desk.close()
+    batcher.close()
     assert [len(list(tmp_path.glob(f"{name}/*"))) for name in ("failed", "reports")] == [1, 1]
 
 

@@ -19,12 +19,12 @@ from retifuse.errors import RetifuseError
 from retifuse.inference.patients import Unit, sum_up
 from retifuse.inference.predictions import Status
 from retifuse.serving import views
-from retifuse.serving.desk import Desk
-from retifuse.serving.guards import Guard, Limits
+from retifuse.serving.batcher import RequestBatcher
+from retifuse.serving.middleware import Guard, Limits
 
 T = TypeVar("T")
 PAGE = Path(__file__).with_name("page")
-_REFUSALS: dict[int | str, dict[str, Any]] = {
+_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     401: {"description": "The server has a token, and the request lacks it"},
     413: {"description": "The request is too large"},
     503: {"description": "Too many requests are waiting"},
@@ -46,7 +46,7 @@ class Row(BaseModel):
 
 
 def create_app(
-    desk: Desk,
+    batcher: RequestBatcher,
     *,
     token: str | None,
     local: bool,
@@ -62,7 +62,7 @@ def create_app(
     )
     app.add_middleware(Guard, token=token, local=local, limits=limits)
     app.mount("/page", StaticFiles(directory=PAGE))
-    predictor, one_view_at_a_time = desk.predictor, asyncio.Semaphore(1)
+    predictor, one_view_at_a_time = batcher.predictor, asyncio.Semaphore(1)
 
     @app.get("/", include_in_schema=False)
     async def page() -> FileResponse:
@@ -80,7 +80,7 @@ def create_app(
         """Each model's classes, in order of urgency, and its card."""
         return [views.describe(model) for model in predictor.models()]
 
-    @app.post("/v1/predict", response_model=list[Row], responses=_REFUSALS)
+    @app.post("/v1/predict", response_model=list[Row], responses=_ERROR_RESPONSES)
     async def predict(
         files: list[UploadFile], by: Unit = "image", roles: bool = False
     ) -> JSONResponse:
@@ -93,17 +93,17 @@ def create_app(
         async with _on_disk(files) as paths:
             names = [file.filename or f"<image {at}>" for at, file in enumerate(files)]
             answers = await asyncio.gather(
-                *map(asyncio.wrap_future, map(desk.submit, names, paths))
+                *map(asyncio.wrap_future, map(batcher.submit, names, paths))
             )
         rows = sum_up((row for rows in answers for row in rows), by)
         return JSONResponse([row.as_row(columns) for row in rows])
 
-    @app.post("/v1/pictures", responses=_REFUSALS)
+    @app.post("/v1/pictures", responses=_ERROR_RESPONSES)
     async def pictures(file: UploadFile) -> list[str]:
         """Each frame of the file, as a JPEG data URL."""
         return await view(file, views.pictures)
 
-    @app.post("/v1/heatmap", responses=_REFUSALS)
+    @app.post("/v1/heatmap", responses=_ERROR_RESPONSES)
     async def heatmap(file: UploadFile, label: str, frame: Annotated[int, Query(ge=1)] = 1) -> str:
         """One frame with the evidence for `label` laid over it, as a JPEG data URL."""
         return await view(file, lambda path: views.heatmap(predictor, path, frame, label))

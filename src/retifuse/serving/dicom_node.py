@@ -23,12 +23,12 @@ from retifuse.files import claimed_folder, replacing, sync_folder
 from retifuse.images.dicom import MODALITY_OF_CLASS, can_decode
 from retifuse.inference.structured_report import ReportWriter
 from retifuse.progress import log
-from retifuse.serving.desk import Desk
+from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.pacs import AE_TITLE, Peer
 
-SECONDS_BETWEEN_TRIES = 10
+RETRY_SECONDS = 10
 _SUCCESS, _OUT_OF_RESOURCES = 0, 0xA700
-_AT_ONCE = 16
+_BATCH_SIZE = 16
 _VERIFICATION = "1.2.840.10008.1.1"
 # No model takes these, but their eyes must get a report that says so.
 _WIDE_FIELD = (
@@ -39,9 +39,9 @@ _WIDE_FIELD = (
 
 class DicomNode:
     def __init__(
-        self, desk: Desk, folder: Path, *, callers: Sequence[str], pacs: Peer | None
+        self, batcher: RequestBatcher, folder: Path, *, callers: Sequence[str], pacs: Peer | None
     ) -> None:
-        self._desk, self._folder, self._pacs = desk, folder, pacs
+        self._batcher, self._folder, self._pacs = batcher, folder, pacs
         self._inbox, self._outbox = folder / "inbox", folder / "outbox"
         self._reports, self._failed = folder / "reports", folder / "failed"
         self._stopping, self._troubles = threading.Event(), dict[str, str]()
@@ -120,14 +120,16 @@ class DicomNode:
                 )
                 self._troubles[job] = trouble
                 log.error("%s %s %s.", time.strftime("%Y-%m-%d %H:%M:%S"), job, news)
-            woken.wait(SECONDS_BETWEEN_TRIES)
+            woken.wait(RETRY_SECONDS)
 
     def _report(self) -> None:
-        writer = ReportWriter(self._desk.predictor, self._outbox if self._pacs else self._reports)
+        writer = ReportWriter(
+            self._batcher.predictor, self._outbox if self._pacs else self._reports
+        )
         while not self._stopping.is_set() and (
-            paths := sorted(self._inbox.glob("*.dcm"))[:_AT_ONCE]
+            paths := sorted(self._inbox.glob("*.dcm"))[:_BATCH_SIZE]
         ):
-            for path, answer in [(path, self._desk.submit("", path)) for path in paths]:
+            for path, answer in [(path, self._batcher.submit("", path)) for path in paths]:
                 rows = answer.result()
                 try:
                     sync_folder(writer.write(path, rows).parent)

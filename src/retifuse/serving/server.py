@@ -14,12 +14,12 @@ from retifuse.files import StrPath
 from retifuse.inference.routing import load
 from retifuse.progress import log
 from retifuse.serving.api import create_app
-from retifuse.serving.desk import Desk
-from retifuse.serving.guards import Limits, is_loopback
+from retifuse.serving.batcher import RequestBatcher
+from retifuse.serving.middleware import Limits, is_loopback
 
 T = TypeVar("T")
 TOKEN_VARIABLE = "RETIFUSE_TOKEN"
-SHORTEST_TOKEN = 16
+MIN_TOKEN_LENGTH = 16
 
 
 def serve(
@@ -40,10 +40,10 @@ def serve(
     of its callers. `pacs` is TITLE@HOST:PORT, to send each report on to.
     """
     token, local = token or os.environ.get(TOKEN_VARIABLE), is_loopback(host)
-    if not local and len(token or "") < SHORTEST_TOKEN:
+    if not local and len(token or "") < MIN_TOKEN_LENGTH:
         raise RetifuseError(
             f"Other machines can reach {host or 'this address'}, so the server needs a token. Set "
-            f"{TOKEN_VARIABLE} to a secret of at least {SHORTEST_TOKEN} characters."
+            f"{TOKEN_VARIABLE} to a secret of at least {MIN_TOKEN_LENGTH} characters."
         )
     if not local and dicom_port and not dicom_callers:
         raise RetifuseError(
@@ -58,20 +58,20 @@ def serve(
         listener = stack.enter_context(
             _listen(lambda: socket.create_server((host, port), family=family), host, port)
         )
-        desk = Desk(predictor)
-        stack.callback(desk.close)
+        batcher = RequestBatcher(predictor)
+        stack.callback(batcher.close)
         dicom_state: Callable[[], dict[str, Any]] = dict
         if dicom_port:
             from retifuse.serving.dicom_node import DicomNode  # slow to import
             from retifuse.serving.pacs import AE_TITLE, Peer
 
             peer = Peer.parse(pacs) if pacs else None
-            node = DicomNode(desk, Path(dicom_folder), callers=dicom_callers, pacs=peer)
+            node = DicomNode(batcher, Path(dicom_folder), callers=dicom_callers, pacs=peer)
             _listen(lambda: stack.enter_context(node.listening(host, dicom_port)), host, dicom_port)
-            dicom_state, goal = node.state, pacs or Path(dicom_folder, "reports")
-            log.info("DICOM: %s on port %d; reports go to %s", AE_TITLE, dicom_port, goal)
+            dicom_state, destination = node.state, pacs or Path(dicom_folder, "reports")
+            log.info("DICOM: %s on port %d; reports go to %s", AE_TITLE, dicom_port, destination)
         limits = Limits(request_bytes=max_megabytes * 2**20, waiting_requests=max_waiting)
-        app = create_app(desk, token=token, local=local, limits=limits, dicom_state=dicom_state)
+        app = create_app(batcher, token=token, local=local, limits=limits, dicom_state=dicom_state)
         shown = f"[{host}]" if ":" in host else host
         log.info("Open http://%s:%d. Research use only.", shown, listener.getsockname()[1])
         uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])

@@ -1,4 +1,4 @@
-"""The one predictor that all requests share. Those that wait together are answered together."""
+"""Dynamic batching: requests that wait together share one call of the predictor."""
 
 import logging
 import queue
@@ -11,16 +11,16 @@ from retifuse.inference.predictions import Prediction
 from retifuse.inference.predictor import Predictor
 
 log = logging.getLogger("retifuse")
-_MOST_AT_ONCE = 64
+_MAX_BATCH = 64
 
 _Job = tuple[str, Path, Future[list[Prediction]]]
 
 
-class Desk:
+class RequestBatcher:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor = predictor
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._worker = threading.Thread(target=self._work, name="retifuse-desk", daemon=True)
+        self._worker = threading.Thread(target=self._run, name="retifuse-batcher", daemon=True)
         self._worker.start()
 
     def submit(self, name: str, path: Path) -> Future[list[Prediction]]:
@@ -32,16 +32,16 @@ class Desk:
         self._jobs.put(None)
         self._worker.join()
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         while True:
             waiting = [self._jobs.get()]
-            while len(waiting) < _MOST_AT_ONCE and not self._jobs.empty():
+            while len(waiting) < _MAX_BATCH and not self._jobs.empty():
                 waiting.append(self._jobs.get())
-            self._answer([job for job in waiting if job and job[2].set_running_or_notify_cancel()])
+            self._predict([job for job in waiting if job and job[2].set_running_or_notify_cancel()])
             if None in waiting:
                 return
 
-    def _answer(self, jobs: Sequence[_Job]) -> None:
+    def _predict(self, jobs: Sequence[_Job]) -> None:
         try:
             files = self.predictor.predict_named((name, path) for name, path, _ in jobs)
             for (*_, future), rows in zip(jobs, files, strict=True):
@@ -50,7 +50,7 @@ class Desk:
             if len(jobs) > 1:
                 for job in jobs:
                     if not job[2].done():
-                        self._answer([job])
+                        self._predict([job])
                 return
             cause = type(error).__name__  # its message might name the patient
             log.error("A file could not be processed (%s)", cause)
