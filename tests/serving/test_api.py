@@ -2,6 +2,8 @@ import json
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -15,6 +17,7 @@ import retifuse
 from retifuse.serving.api import create_app
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.middleware import Limits
+from retifuse.serving.uploads import UploadStore
 
 
 def upload(*paths):
@@ -23,16 +26,15 @@ def upload(*paths):
 
 @pytest.fixture
 def client(oct_run):
-    batchers = []
+    with ExitStack() as stack:
 
-    def make(token=None, local=True, **limits):
-        batchers.append(RequestBatcher(retifuse.load(oct_run)))
-        app = create_app(batchers[-1], token=token, local=local, limits=Limits(**limits))
-        return TestClient(app, "http://localhost:8000"), batchers[-1]
+        def make(token=None, local=True, **limits):
+            batcher = stack.enter_context(closing(RequestBatcher(retifuse.load(oct_run))))
+            store = stack.enter_context(closing(UploadStore()))
+            app = create_app(batcher, store, token=token, local=local, limits=Limits(**limits))
+            return TestClient(app, "http://localhost:8000"), batcher
 
-    yield make
-    for batcher in batchers:
-        batcher.close()
+        yield make
 
 
 def test_it_answers_as_predict_does(address, oct_run, dr_run, shell, tmp_path, monkeypatch):
@@ -59,10 +61,12 @@ def test_it_describes_itself_and_keeps_no_upload(client, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     api, _ = client()
     assert api.get("/health").json()["status"] == "ok"
-    assert "/v1/predict" in api.get("/openapi.json").json()["paths"]
+    body = api.get("/openapi.json").json()["paths"]["/v1/predict"]["post"]["requestBody"]
+    assert body["content"]["multipart/form-data"]["schema"]["required"] == ["files"]
     assert api.post("/v1/predict", files=upload(scan)).status_code == 200
     assert api.post("/v1/pictures", files={"file": b"junk"}).status_code == 422
-    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+    (folder,) = tmp_path.glob("retifuse-uploads-*/files")
+    assert not any(folder.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -127,10 +131,12 @@ def test_waiting_requests_share_a_batch_and_too_many_get_503(client, tmp_path, m
             replies += [pool.submit(api.post, "/v1/predict", files=scan) for scan in scans[1:]]
             wait_for(lambda: batcher._jobs.qsize() == 3)
             assert api.post("/v1/predict", files=scans[0]).status_code == 503
-            assert api.get("/health").status_code == 200
+            health = api.get("/health").json()
+            assert (health["status"], health["trouble"][:10]) == ("degraded", "4 requests")
         finally:
             gate.set()
         assert tuple(reply.result().json()[0]["label"] for reply in replies) == OCT_CLASSES
+        assert api.get("/health").json() == {"status": "ok", "version": retifuse.__version__}
     assert sizes == [1, 3]
 
 
@@ -157,3 +163,38 @@ def test_rows_can_be_summed_up_by_patient(client, tmp_path):
     files = upload(*(save(tmp_path / name, scan) for name, scan in scans.items()))
     (row,) = client()[0].post("/v1/predict?by=patient", files=files).json()
     assert (row["patient"], row["label"]) == ("7", "CNV")
+
+
+def test_file_names_are_kept_and_other_fields_are_passed_over(client):
+    files = [("files", ("眼/ö.png", b"")), ("other", ("b.png", b"x")), ("files", ("c", b"x"))]
+    rows = client()[0].post("/v1/predict", files=files, data={"note": "x"}).json()
+    assert [row["file"] for row in rows] == ["眼/ö.png", "c"]
+
+
+def test_a_body_that_is_not_as_described_gets_the_remedy(client):
+    api, _ = client()
+    whole = api.build_request("POST", "/v1/predict", files={"files": b"picture"})
+    kind = {"Content-Type": whole.headers["Content-Type"]}
+    for options, status, remedy in [
+        ({"json": {}}, 422, "multipart/form-data"),
+        ({"files": {"file": b"x"}}, 422, "`files`"),
+        ({"files": {"files": (None, b"a.png")}}, 422, "`filename`"),
+        ({"files": 1001 * [("files", b"")]}, 400, "1000 files"),
+        ({"content": whole.read()[:-20], "headers": kind}, 400, "cut short"),
+        ({"content": b"junk", "headers": kind}, 400, "damaged"),
+        ({"content": b"junk", "headers": {"Content-Type": "multipart/form-data"}}, 400, "damaged"),
+    ]:
+        response = api.post("/v1/predict", **options)
+        assert (response.status_code, remedy in response.json()["detail"]) == (status, True)
+
+
+def test_it_recovers_from_a_full_or_cleared_temporary_folder(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    api, _ = client()
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "mkdtemp", Mock(side_effect=OSError(28, "No space left")))
+        assert api.post("/v1/predict", files={"files": b""}).status_code == 503
+    assert "No space left" in api.get("/health").json()["trouble"]
+    next(tmp_path.glob("*/files")).rmdir()
+    assert api.post("/v1/predict", files={"files": b""}).status_code == 200
+    assert api.get("/health").json()["status"] == "ok"

@@ -1,14 +1,11 @@
 """The HTTP API, and the page that uses it."""
 
 import asyncio
-import shutil
-import tempfile
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from fastapi import FastAPI, HTTPException, Query, UploadFile
+from fastapi import FastAPI, HTTPException, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
@@ -20,15 +17,19 @@ from retifuse.inference.patients import Unit, sum_up
 from retifuse.inference.predictions import Status
 from retifuse.serving import views
 from retifuse.serving.batcher import RequestBatcher
-from retifuse.serving.middleware import Guard, Limits
+from retifuse.serving.middleware import AccessMiddleware, Limits, RequestLimiter
+from retifuse.serving.uploads import MAX_FILES, UploadStore
 
 T = TypeVar("T")
 PAGE = Path(__file__).with_name("page")
 _ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     401: {"description": "The server has a token, and the request lacks it"},
+    408: {"description": "The upload has stalled"},
     413: {"description": "The request is too large"},
     503: {"description": "Too many requests are waiting"},
 }
+_FILE = {"type": "string", "format": "binary"}
+_FILES = {"type": "array", "items": _FILE, "maxItems": MAX_FILES}
 
 
 class Row(BaseModel):
@@ -47,6 +48,7 @@ class Row(BaseModel):
 
 def create_app(
     batcher: RequestBatcher,
+    store: UploadStore,
     *,
     token: str | None,
     local: bool,
@@ -60,7 +62,8 @@ def create_app(
         docs_url=None,  # those pages load scripts from outside
         redoc_url=None,
     )
-    app.add_middleware(Guard, token=token, local=local, limits=limits)
+    limiter = RequestLimiter(limits)
+    app.add_middleware(AccessMiddleware, token=token, local=local, limiter=limiter)
     app.mount("/page", StaticFiles(directory=PAGE))
     predictor, one_view_at_a_time = batcher.predictor, asyncio.Semaphore(1)
 
@@ -70,67 +73,57 @@ def create_app(
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        """With a DICOM node, also its queues; `degraded` while it cannot report or deliver."""
-        state = await run_in_threadpool(dicom_state)
-        status = "degraded" if state.get("trouble") else "ok"
-        return {"status": status, "version": retifuse.__version__} | (state and {"dicom": state})
+        """`degraded` while uploads are refused, or the DICOM node has `trouble`."""
+        dicom = await run_in_threadpool(dicom_state)
+        trouble = limiter.trouble or store.trouble
+        status = "degraded" if trouble or dicom.get("trouble") else "ok"
+        details = {key: value for key, value in (("trouble", trouble), ("dicom", dicom)) if value}
+        return {"status": status, "version": retifuse.__version__, **details}
 
     @app.get("/v1/models")
     def models() -> list[dict[str, Any]]:
         """Each model's classes, in order of urgency, and its card."""
         return [views.describe(model) for model in predictor.models()]
 
-    @app.post("/v1/predict", response_model=list[Row], responses=_ERROR_RESPONSES)
-    async def predict(
-        files: list[UploadFile], by: Unit = "image", roles: bool = False
-    ) -> JSONResponse:
+    @app.post("/v1/predict", response_model=list[Row], **_upload_route("files", _FILES))
+    async def predict(request: Request, by: Unit = "image", roles: bool = False) -> JSONResponse:
         """A row for each image and each B-scan of a volume. A broken file gets an error row.
 
         `by` sums them up by eye or by patient.
         `roles` adds `role`, which is `slice` on the rows that the next summary stands for.
         """
         columns = [*predictor.columns, *["role"] * roles]
-        async with _on_disk(files) as paths:
-            names = [file.filename or f"<image {at}>" for at, file in enumerate(files)]
-            answers = await asyncio.gather(
-                *map(asyncio.wrap_future, map(batcher.submit, names, paths))
-            )
-        rows = sum_up((row for rows in answers for row in rows), by)
+        async with store.receive(request, "files") as uploads:
+            with limiter.slot():
+                futures = [batcher.submit(name, path) for name, path in uploads]
+                results = await asyncio.gather(*map(asyncio.wrap_future, futures))
+        rows = sum_up((row for rows in results for row in rows), by)
         return JSONResponse([row.as_row(columns) for row in rows])
 
-    @app.post("/v1/pictures", responses=_ERROR_RESPONSES)
-    async def pictures(file: UploadFile) -> list[str]:
+    @app.post("/v1/pictures", **_upload_route("file", _FILE))
+    async def pictures(request: Request) -> list[str]:
         """Each frame of the file, as a JPEG data URL."""
-        return await view(file, views.pictures)
+        return await view(request, views.pictures)
 
-    @app.post("/v1/heatmap", responses=_ERROR_RESPONSES)
-    async def heatmap(file: UploadFile, label: str, frame: Annotated[int, Query(ge=1)] = 1) -> str:
+    @app.post("/v1/heatmap", **_upload_route("file", _FILE))
+    async def heatmap(request: Request, label: str, frame: Annotated[int, Query(ge=1)] = 1) -> str:
         """One frame with the evidence for `label` laid over it, as a JPEG data URL."""
-        return await view(file, lambda path: views.heatmap(predictor, path, frame, label))
+        return await view(request, lambda path: views.heatmap(predictor, path, frame, label))
 
-    async def view(file: UploadFile, draw: Callable[[Path], T]) -> T:
-        async with one_view_at_a_time, _on_disk([file]) as (path,):
+    async def view(request: Request, draw: Callable[[Path], T]) -> T:
+        async with store.receive(request, "file") as uploads:
             try:
-                return await run_in_threadpool(draw, path)
+                with limiter.slot():
+                    async with one_view_at_a_time:
+                        return await run_in_threadpool(draw, uploads[-1].path)
             except RetifuseError as error:
                 raise HTTPException(422, str(error)) from None
 
     return app
 
 
-@asynccontextmanager
-async def _on_disk(files: Sequence[UploadFile]) -> AsyncIterator[list[Path]]:
-    """In a private folder for the time of the request, under names that say nothing."""
-    with tempfile.TemporaryDirectory(prefix="retifuse-") as folder:
-        paths = [Path(folder, str(at)) for at in range(len(files))]
-        try:
-            await run_in_threadpool(_copy, files, paths)
-        except OSError as error:
-            raise HTTPException(503, f"The server cannot take files: {error.strerror}.") from None
-        yield paths
-
-
-def _copy(files: Sequence[UploadFile], paths: Sequence[Path]) -> None:
-    for file, path in zip(files, paths, strict=True):
-        with path.open("wb") as copy:
-            shutil.copyfileobj(file.file, copy)
+def _upload_route(field: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """The OpenAPI description of a route that reads its multipart body itself."""
+    form = {"type": "object", "properties": {field: schema}, "required": [field]}
+    body = {"required": True, "content": {"multipart/form-data": {"schema": form}}}
+    return {"responses": _ERROR_RESPONSES, "openapi_extra": {"requestBody": body}}

@@ -1,7 +1,10 @@
-"""Who may ask, and how much. These checks come before any of a request's body is read."""
+"""Access control, and limits on the size, the speed and the number of requests."""
 
+import asyncio
 import ipaddress
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -11,12 +14,16 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
+_MIN_BYTES_PER_SECOND = 1024
+_RETRY, _CLOSE = {"Retry-After": "2"}, {"Connection": "close"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     request_bytes: int = 2**30
     waiting_requests: int = 128
+    open_uploads: int = 128
+    stall_seconds: float = 30
 
 
 def is_loopback(host: str) -> bool:
@@ -26,18 +33,95 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-class Guard:
-    """With a token, /v1 needs it. Without one, only this machine's own pages may ask."""
+class RequestLimiter:
+    """A request counts as waiting only once it has arrived, so slow uploads block no others."""
 
-    def __init__(self, app: ASGIApp, *, token: str | None, local: bool, limits: Limits) -> None:
-        self._app, self._token, self._local, self._limits = app, token, local, limits
-        self._waiting = 0
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._waiting = limits, 0
+        self._reads: dict[asyncio.Timeout, float] = {}  # pending reads, and their deadlines
+
+    @property
+    def trouble(self) -> str:
+        if self._waiting < self._limits.waiting_requests:
+            return ""
+        return f"{self._waiting} requests are waiting already; try again in a moment"
+
+    def check(self, size: int = 0) -> None:
+        """Raises if a request of this size would be refused now."""
+        self._check_size(size)
+        if self.trouble:
+            raise HTTPException(503, f"{self.trouble}.", _RETRY)
+
+    @contextmanager
+    def slot(self) -> Iterator[None]:
+        """A place among the waiting requests."""
+        self.check()
+        self._waiting += 1
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+
+    def limit_body(self, receive: Receive) -> Receive:
+        """Waiting for data uses up an allowance of time, and the data that arrives restores it."""
+        received, allowance = 0, self._limits.stall_seconds
+        now = asyncio.get_running_loop().time
+
+        async def limited() -> Message:
+            nonlocal received, allowance
+            deadline = now() + allowance
+            message = await self._read(receive, deadline)
+            size = len(message.get("body", b""))
+            received += size
+            self._check_size(received)  # a chunked request states no length
+            allowance = deadline - now() + size / _MIN_BYTES_PER_SECOND
+            allowance = min(allowance, self._limits.stall_seconds)
+            return message
+
+        return limited
+
+    async def _read(self, receive: Receive, deadline: float) -> Message:
+        if len(self._reads) >= self._limits.open_uploads:
+            slowest = min(self._reads, key=self._reads.__getitem__)
+            del self._reads[slowest]
+            if not slowest.expired():
+                slowest.reschedule(0)
+        timeout = asyncio.timeout_at(deadline)
+        self._reads[timeout] = deadline
+        try:
+            async with timeout:
+                return await receive()
+        except TimeoutError:
+            if timeout in self._reads:
+                detail = "The upload has stalled. Check the connection, and send it again."
+                raise HTTPException(408, detail, _CLOSE) from None
+            detail = "Too many uploads are open, and this was the slowest. Send it again."
+            raise HTTPException(503, detail, _RETRY | _CLOSE) from None
+        finally:
+            self._reads.pop(timeout, None)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limits.request_bytes:
+            most = self._limits.request_bytes / 2**20
+            raise HTTPException(413, f"A request may hold {most:g} MB. Send fewer files at a time.")
+
+
+class AccessMiddleware:
+    """With a token, /v1 needs it. On loopback, only this machine's own pages may ask.
+
+    These checks come before any of a request's body is read.
+    """
+
+    def __init__(
+        self, app: ASGIApp, *, token: str | None, local: bool, limiter: RequestLimiter
+    ) -> None:
+        self._app, self._token, self._local, self._limiter = app, token, local, limiter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 
-        async def send_safely(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers["Content-Security-Policy"] = _POLICY
@@ -45,50 +129,27 @@ class Guard:
                 headers["Cache-Control"] = "no-store"
             await send(message)
 
-        if refusal := self._refusal(scope, Headers(scope=scope)):
-            answer = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
-            return await answer(scope, receive, send_safely)
-        is_work = scope["method"] == "POST"
-        self._waiting += is_work
+        headers = Headers(scope=scope)
         try:
-            await self._app(scope, self._within_limit(receive), send_safely)
-        finally:
-            self._waiting -= is_work
+            self._check_access(scope["path"], headers)
+            if scope["method"] == "POST":
+                self._limiter.check(int(headers.get("content-length", 0)))
+                receive = self._limiter.limit_body(receive)
+        except HTTPException as error:
+            response = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+            return await response(scope, receive, send_with_headers)
+        return await self._app(scope, receive, send_with_headers)
 
-    def _refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
+    def _check_access(self, path: str, headers: Headers) -> None:
         host = headers.get("host", "")
-        is_own_page = headers.get("origin", f"http://{host}") == f"http://{host}"
-        if self._local and not (is_own_page and _names_loopback(host)):
-            return HTTPException(403, "This server answers only its own pages, on this machine.")
-        if self._token and scope["path"].startswith("/v1"):
+        is_same_origin = headers.get("origin", f"http://{host}") == f"http://{host}"
+        if self._local and not (is_same_origin and _names_loopback(host)):
+            raise HTTPException(403, "This server answers only its own pages, on this machine.")
+        if self._token and path.startswith("/v1"):
             given = headers.get("authorization", "").encode("latin-1")
             if not secrets.compare_digest(given, f"Bearer {self._token}".encode()):
                 detail = "Send the server's token, as `Authorization: Bearer TOKEN`."
-                return HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
-        if int(headers.get("content-length", 0)) > self._limits.request_bytes:
-            return self._too_large()
-        if scope["method"] == "POST" and self._waiting >= self._limits.waiting_requests:
-            detail = f"{self._waiting} requests are waiting already. Try again in a moment."
-            return HTTPException(503, detail, {"Retry-After": "2"})
-        return None
-
-    def _within_limit(self, receive: Receive) -> Receive:
-        """A chunked request states no length."""
-        received = 0
-
-        async def counting() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > self._limits.request_bytes:
-                raise self._too_large()
-            return message
-
-        return counting
-
-    def _too_large(self) -> HTTPException:
-        size = self._limits.request_bytes / 2**20
-        return HTTPException(413, f"A request may hold {size:g} MB. Send fewer files at a time.")
+                raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
 
 def _names_loopback(host: str) -> bool:

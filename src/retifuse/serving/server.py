@@ -16,6 +16,7 @@ from retifuse.progress import log
 from retifuse.serving.api import create_app
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.middleware import Limits, is_loopback
+from retifuse.serving.uploads import UploadStore
 
 T = TypeVar("T")
 TOKEN_VARIABLE = "RETIFUSE_TOKEN"
@@ -60,6 +61,8 @@ def serve(
         )
         batcher = RequestBatcher(predictor)
         stack.callback(batcher.close)
+        store = UploadStore()
+        stack.callback(store.close)
         dicom_state: Callable[[], dict[str, Any]] = dict
         if dicom_port:
             from retifuse.serving.dicom_node import DicomNode  # slow to import
@@ -70,11 +73,19 @@ def serve(
             _listen(lambda: stack.enter_context(node.listening(host, dicom_port)), host, dicom_port)
             dicom_state, destination = node.state, pacs or Path(dicom_folder, "reports")
             log.info("DICOM: %s on port %d; reports go to %s", AE_TITLE, dicom_port, destination)
-        limits = Limits(request_bytes=max_megabytes * 2**20, waiting_requests=max_waiting)
-        app = create_app(batcher, token=token, local=local, limits=limits, dicom_state=dicom_state)
+        limits = Limits(
+            request_bytes=max_megabytes * 2**20,
+            waiting_requests=max_waiting,
+            open_uploads=max(max_waiting, Limits.open_uploads),
+        )
+        app = create_app(
+            batcher, store, token=token, local=local, limits=limits, dicom_state=dicom_state
+        )
         shown = f"[{host}]" if ":" in host else host
         log.info("Open http://%s:%d. Research use only.", shown, listener.getsockname()[1])
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])
+        # asyncio accepts a whole backlog at once; the default of 2,048 can use up the descriptors.
+        config = uvicorn.Config(app, log_level="warning", access_log=False, backlog=128)
+        uvicorn.Server(config).run([listener])
 
 
 def _listen(start: Callable[[], T], host: str, port: int) -> T:
