@@ -8,11 +8,11 @@ from pathlib import Path
 import highdicom
 import pydicom
 from highdicom import sr
-from pydicom import uid
+from pydicom import charset, uid
 from pydicom.dataset import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
-from pydicom.valuerep import DA, TM
+from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR, DA, TM
 
 import retifuse
 from retifuse.errors import RetifuseError
@@ -36,6 +36,17 @@ _SNOMED = {
 _MAY_BE_EMPTY = """PatientID PatientName PatientBirthDate PatientSex AccessionNumber StudyID
 StudyDate StudyTime ReferringPhysicianName""".split()
 _IDENTIFIERS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
+# highdicom copies these into the Contributing Equipment Sequence.
+_EQUIPMENT = """Manufacturer ManufacturerModelName DeviceSerialNumber SoftwareVersions StationName
+InstitutionName InstitutionalDepartmentName InstitutionAddress""".split()
+_UTF_8 = "ISO_IR 192"
+_GB2312_ESCAPE = "\x1b$)A"  # pydicom 3.0 leaves it in decoded text
+
+# pydicom 3.0 lacks Latin-9 (PS3.3 tables C.12-2 and C.12-3), and would read it as Latin-1.
+charset.python_encoding.setdefault("ISO_IR 203", "iso8859_15")
+charset.python_encoding.setdefault("ISO 2022 IR 203", "iso8859_15")
+charset.CODES_TO_ENCODINGS.setdefault(b"\x1b-b", "iso8859_15")
+charset.ENCODINGS_TO_CODES.setdefault("iso8859_15", b"\x1b-b")
 
 
 class ReportWriter:
@@ -57,7 +68,7 @@ class ReportWriter:
         return rows
 
     def write(self, source: Path, rows: Sequence[Prediction]) -> Path:
-        """The same image and model give the same UID, so a report sent twice is stored once."""
+        """The same image, header and model give the same UID, so a repeat is stored once."""
         answer = _deciding(rows)
         version = self._versions[answer.modality] if answer.modality else retifuse.__version__
         try:
@@ -83,7 +94,8 @@ def _deciding(rows: Sequence[Prediction]) -> Prediction:
 
 def _header(source: Path) -> Dataset:
     header = pydicom.dcmread(source, stop_before_pixels=True, force=True)
-    header.decode()
+    _to_unicode(header)
+    header.SpecificCharacterSet = _UTF_8
     if lacking := [keyword for keyword in _IDENTIFIERS if not header.get(keyword)]:
         raise RetifuseError(f"it has no {lacking[0]}, which a report must refer to")
     for keyword in _MAY_BE_EMPTY:
@@ -98,9 +110,48 @@ def _header(source: Path) -> Dataset:
     return header
 
 
+def _to_unicode(dataset: Dataset) -> None:
+    """Replaces all text by plain strings, which keep no trace of their character set.
+
+    `Dataset.decode` splits names at the byte of "=", which is also half of some kanji.
+    """
+    for element in dataset:
+        if element.VR == "SQ":
+            for item in element.value:
+                _to_unicode(item)
+        elif element.VR in CUSTOMIZABLE_CHARSET_VR and not element.is_empty:
+            values = element.value if element.VM > 1 else [element.value]
+            texts = [str(value).replace(_GB2312_ESCAPE, "") for value in values]
+            element.value = texts if element.VM > 1 else texts[0]
+    dataset.pop("SpecificCharacterSet", None)
+
+
+def _copied_values(source: Dataset) -> list[object]:
+    """All that a report takes from its source, whatever the encoding of the file."""
+    copied = highdicom.SOPClass(
+        study_instance_uid="1",
+        series_instance_uid="1",
+        series_number=1,
+        sop_instance_uid="1",
+        sop_class_uid=uid.ComprehensiveSRStorage,
+        instance_number=1,
+        modality="SR",
+    )
+    copied.clear()  # only its choice of attributes is wanted
+    copied.copy_patient_and_study_information(source)
+    for keyword in (*_IDENTIFIERS, *_EQUIPMENT):
+        if keyword in source:
+            copied.add(source[keyword])
+    return [
+        (element.tag, len(element.value) if element.VR == "SQ" else str(element.value))
+        for element in copied.iterall()
+        if not (element.is_empty or element.is_private or element.tag.element == 0)
+    ]
+
+
 def _report(source: Dataset, row: Prediction, version: str) -> Dataset:
     # A corrected image often keeps its UID, and a PACS would then keep the wrong report.
-    subject = [source.SOPInstanceUID, source.StudyInstanceUID, source.PatientID, version]
+    subject = [*_copied_values(source), version]
     answer = [row.eye, row.status, row.label, row.referable]
 
     def derived_uid(role: str) -> str:
@@ -149,7 +200,7 @@ def _report(source: Dataset, row: Prediction, version: str) -> Dataset:
         is_complete=True,
         series_description="retifuse (research use only)",
     )
-    report.SpecificCharacterSet = "ISO_IR 192"
+    report.SpecificCharacterSet = _UTF_8
     scheme = highdicom.coding_schemes.CodingSchemeIdentificationItem(SCHEME, name="retifuse")
     report.CodingSchemeIdentificationSequence = [scheme]
     return report
