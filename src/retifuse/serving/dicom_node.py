@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,16 @@ from pynetdicom import AE, ALL_TRANSFER_SYNTAXES, evt
 from pynetdicom.events import Event
 
 from retifuse.errors import RetifuseError
-from retifuse.files import claimed_folder, replacing, sync_folder
+from retifuse.files import PARTIAL_SUFFIX, claimed_folder, replacing, sync_folder
 from retifuse.images.dicom import MODALITY_OF_CLASS, can_decode
+from retifuse.inference.predictions import Prediction
 from retifuse.inference.structured_report import ReportWriter
 from retifuse.progress import log
 from retifuse.serving.batcher import RequestBatcher
-from retifuse.serving.pacs import AE_TITLE, Peer
+from retifuse.serving.pacs import AE_TITLE, Peer, ReportSender, is_over_limit
 
 RETRY_SECONDS = 10
+MAX_ASSOCIATIONS = 64
 _SUCCESS, _OUT_OF_RESOURCES = 0, 0xA700
 _BATCH_SIZE = 16
 _VERIFICATION = "1.2.840.10008.1.1"
@@ -35,44 +37,60 @@ _WIDE_FIELD = (
     uid.WideFieldOphthalmicPhotographyStereographicProjectionImageStorage,
     uid.WideFieldOphthalmicPhotography3DCoordinatesImageStorage,
 )
+_LOSSLESS = (
+    uid.JPEGLossless,
+    uid.JPEGLosslessSV1,
+    uid.JPEGLSLossless,
+    uid.JPEG2000Lossless,
+    uid.JPEG2000MCLossless,
+    uid.HTJ2KLossless,
+    uid.HTJ2KLosslessRPCL,
+    uid.RLELossless,
+)
 
 
 class DicomNode:
     def __init__(
         self, batcher: RequestBatcher, folder: Path, *, callers: Sequence[str], pacs: Peer | None
     ) -> None:
-        self._batcher, self._folder, self._pacs = batcher, folder, pacs
+        self._batcher, self._folder = batcher, folder
+        self._sender = ReportSender(pacs) if pacs else None
         self._inbox, self._outbox = folder / "inbox", folder / "outbox"
         self._reports, self._failed = folder / "reports", folder / "failed"
         self._stopping, self._troubles = threading.Event(), dict[str, str]()
         self._arrived, self._written = threading.Event(), threading.Event()
         logging.getLogger("pynetdicom").setLevel(logging.CRITICAL)  # its messages quote data sets
         self._receiver = AE(AE_TITLE)
+        self._receiver.maximum_associations = MAX_ASSOCIATIONS
         try:
             self._receiver.require_calling_aet = list(callers)
         except ValueError as error:
             raise RetifuseError(f"--dicom-caller takes an AE title: {error}.") from None
         self._receiver.add_supported_context(_VERIFICATION)
-        syntaxes = [syntax for syntax in ALL_TRANSFER_SYNTAXES if can_decode(uid.UID(syntax))]
-        # Offered a choice, a sender must not be led to compress with loss.
-        syntaxes.sort(key=lambda syntax: uid.UID(syntax).is_compressed)
+        syntaxes = [syntax for syntax in map(uid.UID, ALL_TRANSFER_SYNTAXES) if can_decode(syntax)]
+        # The first that a sender offers is accepted: uncompressed, then lossless, then lossy.
+        syntaxes.sort(key=lambda syntax: (syntax.is_compressed, syntax not in _LOSSLESS))
         for sop_class in (*MODALITY_OF_CLASS, *_WIDE_FIELD):
-            self._receiver.add_supported_context(sop_class, syntaxes)
+            self._receiver.add_supported_context(sop_class, [*syntaxes])
 
     @contextmanager
     def listening(self, host: str, port: int) -> Iterator[None]:
         for folder in (self._folder, self._inbox, self._outbox, self._reports, self._failed):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with claimed_folder(self._folder):
+            for partial in self._folder.glob(f"*/.*.dcm{PARTIAL_SUFFIX}"):  # left by a kill
+                partial.unlink()
             handlers: list[evt.EventHandlerType] = [
                 (evt.EVT_C_STORE, self._store),
-                (evt.EVT_REJECTED, _log_stranger),
-                (evt.EVT_ACCEPTED, _log_other_objects),
+                (evt.EVT_REJECTED, _log_rejection),
+                (evt.EVT_ACCEPTED, _log_unsupported_contexts),
             ]
-            self._receiver.start_server((host, port), block=False, evt_handlers=handlers)
+            server = self._receiver.start_server((host, port), block=False, evt_handlers=handlers)
+            if server and server.socket:
+                server.socket.listen(MAX_ASSOCIATIONS)  # the default backlog is 5
             jobs = (
                 ("Reporting", self._report, self._arrived),
-                ("Delivery", self._forward, self._written),
+                ("Delivery", self._deliver, self._written),
             )
             threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs]
             for thread in threads:
@@ -91,7 +109,13 @@ class DicomNode:
     def state(self) -> dict[str, Any]:
         folders = (self._inbox, self._outbox, self._failed)
         counts = {folder.name: len(list(folder.glob("*.dcm"))) for folder in folders}
-        return counts | {"trouble": "; ".join(filter(None, list(self._troubles.values())))}
+        troubles = list(self._troubles.values())
+        if counts["failed"]:
+            troubles.append(
+                f"failed/ holds {counts['failed']} of the images, and the log says why; "
+                "move each to inbox/ once it is mended, or delete it"
+            )
+        return counts | {"trouble": "; ".join(filter(None, troubles))}
 
     def _store(self, event: Event) -> int:
         try:
@@ -99,54 +123,74 @@ class DicomNode:
                 scratch.write_bytes(event.encoded_dataset())
             sync_folder(self._inbox)
         except OSError as error:
-            log.error("An image was refused: %s in %s", error.strerror, self._inbox)
+            self._set_trouble("Receiving", _describe(error))
             return _OUT_OF_RESOURCES
+        self._set_trouble("Receiving", "")
         self._arrived.set()
         return _SUCCESS
 
     def _repeat(self, job: str, step: Callable[[], None], woken: threading.Event) -> None:
         while not self._stopping.is_set():
             woken.clear()
-            trouble = ""
             try:
                 step()
-            except RetifuseError as error:
-                trouble = str(error)
             except Exception as error:  # as on a full disk; the files stay for the next try
-                trouble = getattr(error, "strerror", None) or type(error).__name__
-            if trouble != self._troubles.get(job, ""):
-                news = (
-                    f"has stopped, and will be tried again: {trouble}" if trouble else "works again"
-                )
-                self._troubles[job] = trouble
-                log.error("%s %s %s.", time.strftime("%Y-%m-%d %H:%M:%S"), job, news)
+                self._set_trouble(job, _describe(error))
+            else:
+                self._set_trouble(job, "")
             woken.wait(RETRY_SECONDS)
 
+    def _set_trouble(self, job: str, trouble: str) -> None:
+        if trouble != self._troubles.get(job, ""):
+            self._troubles[job] = trouble
+            change = f"fails: {trouble}" if trouble else "works again"
+            log.error("%s %s %s.", time.strftime("%Y-%m-%d %H:%M:%S"), job, change)
+
     def _report(self) -> None:
-        writer = ReportWriter(
-            self._batcher.predictor, self._outbox if self._pacs else self._reports
-        )
+        folder = self._outbox if self._sender else self._reports
+        writer = ReportWriter(self._batcher.predictor, folder)
         while not self._stopping.is_set() and (
             paths := sorted(self._inbox.glob("*.dcm"))[:_BATCH_SIZE]
         ):
-            for path, answer in [(path, self._batcher.submit("", path)) for path in paths]:
-                rows = answer.result()
-                try:
-                    sync_folder(writer.write(path, rows).parent)
-                    problem = "its pixels cannot be read" if rows[0].status == "error" else ""
-                except RetifuseError as error:
-                    problem = str(error)
-                if problem:
+            for path, future in [(path, self._batcher.submit("", path)) for path in paths]:
+                if problem := _write_report(writer, path, future.result()):
                     log.error("%s is set aside: %s", _move(path, self._failed), problem)
                 else:
                     path.unlink()
                 self._written.set()
 
-    def _forward(self) -> None:
-        paths = sorted(self._outbox.glob("*.dcm"))
-        if self._pacs and paths:
-            for path in self._pacs.deliver(takewhile(lambda _: not self._stopping.is_set(), paths)):
-                _move(path, self._reports)
+    def _deliver(self) -> None:
+        if not self._sender:
+            return
+        new, retries = self._sender.due(self._outbox.glob("*.dcm"), RETRY_SECONDS)
+        # Each retry may last until its timeout, so they give way to a report that is written.
+        queue = chain(new, takewhile(lambda _: not self._written.is_set(), retries))
+        for path in self._sender.send(takewhile(lambda _: not self._stopping.is_set(), queue)):
+            _move(path, self._reports)
+        if self._sender.trouble:
+            raise RetifuseError(self._sender.trouble)
+
+
+def _write_report(writer: ReportWriter, image: Path, rows: Sequence[Prediction]) -> str:
+    """What is wrong with this image; empty if nothing. A fault of the node's disk is raised."""
+    try:
+        sync_folder(writer.write(image, rows).parent)
+    except OSError as error:
+        if str(error.filename) != str(image):
+            raise
+        return f"it cannot be opened ({error.strerror}); check its rights"
+    except Exception as error:  # one image must not block the inbox
+        return _describe(error)
+    return "its pixels cannot be read; export it again" if rows[0].status == "error" else ""
+
+
+def _describe(error: Exception) -> str:
+    """The cause and the remedy. A library's own message might name the patient."""
+    if isinstance(error, RetifuseError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}; check the space and the rights of --dicom-folder"
+    return f"an unexpected {type(error).__name__} in retifuse; please report it"
 
 
 def _move(path: Path, folder: Path) -> Path:
@@ -154,12 +198,15 @@ def _move(path: Path, folder: Path) -> Path:
     return path.replace(folder / path.name)
 
 
-def _log_stranger(event: Event) -> None:
+def _log_rejection(event: Event) -> None:
     caller = event.assoc.requestor
-    log.warning("%r at %s was refused; is it a --dicom-caller?", caller.ae_title, caller.address)
+    cause = "its title is not a --dicom-caller"
+    if is_over_limit(event.assoc):
+        cause = f"{MAX_ASSOCIATIONS} associations are open already; let it try again later"
+    log.warning("%r at %s was refused: %s.", caller.ae_title, caller.address, cause)
 
 
-def _log_other_objects(event: Event) -> None:
+def _log_unsupported_contexts(event: Event) -> None:
     if not event.assoc.accepted_contexts:
         offered = {uid.UID(str(one.abstract_syntax)).name for one in event.assoc.rejected_contexts}
         log.warning("A sender offered only what is not read: %s.", ", ".join(sorted(offered)[:3]))
