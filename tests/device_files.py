@@ -27,7 +27,11 @@ def compressed(dataset, frames, syntax, **options):
     streams = [io.BytesIO() for _ in frames]
     for frame, stream in zip(frames, streams, strict=True):
         Image.fromarray(frame).save(stream, **options)
-    dataset.PixelData = encapsulate([stream.getvalue() for stream in streams])
+    return encapsulated(dataset, [stream.getvalue() for stream in streams], syntax)
+
+
+def encapsulated(dataset, streams, syntax, **options):
+    dataset.PixelData = encapsulate([bytes(stream) for stream in streams], **options)
     dataset["PixelData"].VR = "OB"
     dataset.file_meta.TransferSyntaxUID = syntax
     return dataset
@@ -56,7 +60,8 @@ def write_vol(path, frames, *, patient="", eye="OD", pattern=3):
     struct.pack_into("<12s3I", header, 0, b"HSF-OCT-103", width, len(frames), height)
     struct.pack_into("<2I", header, 48, 4, 4)
     struct.pack_into("<4sQiI", header, 84, eye.encode(), 131 * 10**15, pattern, 256)
-    struct.pack_into("<24s", header, 140, patient.encode())
+    struct.pack_into("<24s", header, 140, patient.encode("latin-1"))
+    struct.pack_into("<3d", header, 24, 0.0114, 0.12, 0.0039)
     scan_header = struct.pack("<12sI", b"HSF-BS-103", 256).ljust(256, b"\0")
     scans = b"".join(scan_header + _reflectivity(frame).tobytes() for frame in frames)
     path.write_bytes(header + bytes(16) + scans)

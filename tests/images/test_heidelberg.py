@@ -24,6 +24,21 @@ def test_a_vol_file(tmp_path):
     assert (scan.patient, scan.eye, scan.modality) == ("0042", "left", "oct")
 
 
+def test_an_id_outside_ascii_is_read_and_the_file_is_left_as_it_is(tmp_path):
+    path = write_vol(tmp_path / "a.vol", FRAMES, patient="MÜLLER-1")
+    content = path.read_bytes()
+    (scan,) = read_scans(path)
+    assert close(scan.frames, FRAMES)
+    assert (scan.patient, path.read_bytes()) == ("MÜLLER-1", content)
+
+
+def test_the_date_and_the_spacing(tmp_path):
+    (vol,) = read_scans(write_vol(tmp_path / "a.vol", FRAMES))
+    (e2e,) = read_scans(write_e2e(tmp_path / "a.e2e", [(b"R", FRAMES)]))
+    assert (vol.date, vol.spacing, vol.has_header) == ("20160215", (0.0114, 0.0039), True)
+    assert (e2e.date, e2e.spacing, e2e.has_header) == ("20160215", None, True)
+
+
 def test_a_circle_scan_is_turned_away(tmp_path):
     (scan,) = read_scans(write_vol(tmp_path / "a.vol", FRAMES[:1], pattern=2))
     assert not scan.frames

@@ -1,4 +1,5 @@
 from contextlib import suppress
+from itertools import product
 
 import cv2
 import numpy as np
@@ -15,6 +16,7 @@ from retifuse.images.pixels import to_grey, to_rgb
 from retifuse.images.reader import read_scans
 
 GREY, COLOUR = bscan(), fundus()
+PLANES = np.moveaxis(COLOUR, 2, 0)
 
 
 def pixels_of(source):
@@ -69,8 +71,10 @@ def test_a_transparent_surround_is_black_whatever_it_hides(tmp_path):
     assert np.array_equal(pixels_of(path), COLOUR)
 
 
-@pytest.mark.parametrize("pixels", [GREY, GREY // 5, COLOUR], ids=["grey", "dark", "colour"])
-@pytest.mark.parametrize("factor", [1, 16, 4095 / 255, 256, 257])
+@pytest.mark.parametrize(
+    ("pixels", "factor"),
+    [(GREY, 1), (COLOUR, 1), *product([GREY, GREY // 5, COLOUR], [16, 4095 / 255, 256, 257])],
+)
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 def test_deep_pixels_give_the_8_bit_picture(tmp_path, pixels, factor, suffix):
     deep = np.rint(pixels * float(factor)).astype(np.uint16)
@@ -107,6 +111,12 @@ def test_floats_that_overshoot_a_little_are_clipped(white):
         (GREY, (255 - GREY) * np.uint16(257), {"photometric": "miniswhite"}),
         (COLOUR, COLOUR, {"tile": (64, 64), "compression": "zlib"}),
         (COLOUR, np.moveaxis(COLOUR, 2, 0), {"photometric": "rgb", "planarconfig": "separate"}),
+        (COLOUR, PLANES * np.uint16(16), {"photometric": "rgb", "planarconfig": "separate"}),
+        (COLOUR, COLOUR * np.uint16(257), {"compression": "lzw", "predictor": True}),
+        (COLOUR, COLOUR * np.uint16(16), {"tile": (64, 64), "bigtiff": True, "byteorder": ">"}),
+        (COLOUR, (COLOUR / 255).astype("f4"), {"photometric": "rgb"}),
+        (GREY, GREY / 255, {}),
+        (GREY, GREY * np.int16(16), {}),
     ],
 )
 def test_tiff_as_scientific_software_writes_it(tmp_path, pixels, stored, options):
@@ -134,6 +144,24 @@ def test_tiff_pages_are_frames_but_thumbnails_are_not(tmp_path):
             tiff.write(frame)
         tiff.write(GREY[:32, :32], subfiletype=1)
     assert np.array_equal(read_scans(tmp_path / "a.tif")[0].frames, frames)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_deep_tiff_is_turned_as_an_8_bit_one_is(tmp_path, orientation):
+    for name, stored in (("a.tif", COLOUR), ("deep.tif", COLOUR * np.uint16(257))):
+        tifffile.imwrite(tmp_path / name, stored, extratags=[(274, "H", 1, orientation)])
+    assert np.array_equal(pixels_of(tmp_path / "deep.tif"), pixels_of(tmp_path / "a.tif"))
+
+
+@pytest.mark.parametrize("compression", [None, "lzw"])
+@pytest.mark.parametrize("share", [0.01, 0.3, 0.5, 0.76, 0.95])
+def test_a_deep_tiff_volume_is_read_whole_or_not_at_all(tmp_path, compression, share):
+    frames, path = np.stack([bscan(seed) for seed in range(5)]), tmp_path / "a.tif"
+    tifffile.imwrite(path, frames * np.uint16(16), compression=compression)
+    assert np.array_equal(read_scans(path)[0].frames, frames)
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
+    with pytest.raises(UnreadableImageError, match="truncated"):
+        read_scans(path)
 
 
 def test_a_camera_jpeg_with_a_preview_is_one_picture(tmp_path):

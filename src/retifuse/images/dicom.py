@@ -1,25 +1,19 @@
 """DICOM fundus photographs and OCT, with their patient and eye."""
 
+import re
 import zlib
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pydicom
-from numpy.typing import NDArray
 from pydicom import uid
 from pydicom.dataset import Dataset
-from pydicom.encaps import generate_frames
-from pydicom.pixels.decoders.base import get_decoder
-from pydicom.pixels.processing import apply_color_lut
-from pydicom.pixels.utils import iter_pixels
 
 from retifuse.errors import RejectedImageError, UnreadableImageError
-from retifuse.images import limits
-from retifuse.images.pixels import to_frames
-from retifuse.images.scan import Modality, Scan, parse_eye, parse_patient
+from retifuse.images.dicom_pixels import SYNTAXES, read_frames
+from retifuse.images.pixels import is_colour
+from retifuse.images.scan import Modality, Scan, parse_eye, parse_patient, parse_spacing
 
 MODALITY_OF_CLASS: dict[str, Modality | None] = {
     uid.OphthalmicPhotography8BitImageStorage: "fundus",
@@ -53,7 +47,16 @@ _OTHER_DEVICES = {  # PS3.16 CID 4202 and 4210, as SNOMED CT codes and as the ol
     for code in codes.split()
 }
 _OPHTHALMIC = "1.2.840.10008.5.1.4.1.1.77.1.5."  # the start of the classes of eye pictures
-_JPEG_2000_STARTS = (b"\xff\x4f\xff\x51", b"\x00\x00\x00\x0cjP")
+# Eye, both eyes, retina, fovea and choroid, again as SNOMED CT and as SRT codes.
+_RETINAL_CODES = (
+    "81745001 T-AA000 40638003 T-AA180 5665001 T-AA610 67046006 T-AA621 68703001 T-AA310".split()
+)
+_RETINAL_WORDS = re.compile(
+    r"macul|fove|retina\b|fundus|posterior (pole|segment)"
+    r"|^((left|right|entire) )?eye( structure)?$",
+    re.IGNORECASE,
+)
+_OPTIC_NERVE_HEAD = ("81016008", "T-AA630")
 _WANTED = "give a colour fundus photograph or OCT B-scans"
 
 
@@ -63,27 +66,20 @@ def read_dicom(path: Path) -> Scan:
     whose = _identity(dataset)
     try:
         modality = _modality(dataset)
+        _check_region(dataset, modality)
     except RejectedImageError as refusal:
         # Only a picture of an eye that goes ungraded leaves a gap in its patient's answer.
         is_picture = str(dataset.get("SOPClassUID")).startswith((_OPHTHALMIC, *MODALITY_OF_CLASS))
         return replace(whose, refusal=str(refusal), eye=whose.eye if is_picture else "")
     if "PixelData" not in dataset:
         raise UnreadableImageError("the DICOM file has no pixels, or is truncated; export it again")
-    size = (int(dataset.Columns), int(dataset.Rows))
-    count = int(str(dataset.get("NumberOfFrames") or 1).split("\0")[0])
-    limits.check_dimensions(*size, count)
-    _check_encoding(dataset)
-    stack = list(_decode(dataset))
-    if any(frame.min() < 0 for frame in stack):  # signed, so black is the lowest value there is
-        stack = [frame + np.int32(2 ** (dataset.BitsStored - 1)) for frame in stack]
-    frames = to_frames(stack, bits=_declared_bits(dataset))
-    if len(frames) < count:
-        raise UnreadableImageError(
-            f"the DICOM file is truncated, with {len(frames)} of {count} frames; export it again"
-        )
-    if dataset.PhotometricInterpretation == "MONOCHROME1":
-        frames = [np.invert(frame) for frame in frames]
-    return replace(whose, frames=frames, size=size, modality=modality)
+    frames = read_frames(dataset)
+    if modality is None and dataset.get("Modality") == "OP" and is_colour(frames[0]):
+        modality = "fundus"
+    height, width = frames[0].shape[:2]
+    return replace(
+        whose, frames=frames, size=(width, height), modality=modality, spacing=_spacing(dataset)
+    )
 
 
 def read_header_identity(path: Path) -> Scan:
@@ -94,38 +90,83 @@ def _identity(dataset: Dataset) -> Scan:
     date, born = (str(dataset.get(keyword) or "") for keyword in ("StudyDate", "PatientBirthDate"))
     return Scan(
         patient=parse_patient(str(dataset.get("PatientID") or "")),
+        issuer=_issuer(dataset),
         eye=_eye(dataset),
         date=date,
         born=f"{zlib.crc32(born.encode()) % 256:02x}" if born.strip("0") else "",
+        has_header=True,
+    )
+
+
+def _issuer(dataset: Dataset) -> str:
+    qualifiers = dataset.get("IssuerOfPatientIDQualifiersSequence") or [Dataset()]
+    issuer = dataset.get("IssuerOfPatientID") or qualifiers[0].get("UniversalEntityID")
+    return str(issuer or "").strip()
+
+
+def _spacing(dataset: Dataset) -> tuple[float, float] | None:
+    for item in (*_in_groups(dataset, "PixelMeasuresSequence"), dataset):
+        with suppress(AttributeError, TypeError, ValueError):  # absent, empty or malformed
+            down, across = item.PixelSpacing  # between rows, then between columns
+            return parse_spacing(across, down)
+    return None
+
+
+def _sop_class(dataset: Dataset) -> uid.UID:
+    if not len(dataset):
+        raise UnreadableImageError("the DICOM file is truncated before its content; copy it again")
+    is_whole = "SOPInstanceUID" in dataset or "PixelData" in dataset  # else the class may be cut
+    own = dataset.get("SOPClassUID") if is_whole else None
+    if sop_class := own or dataset.file_meta.get("MediaStorageSOPClassUID"):
+        return uid.UID(sop_class)
+    raise UnreadableImageError(
+        f"the DICOM file does not say what it holds (no SOP class); {_WANTED}"
     )
 
 
 def _modality(dataset: Dataset) -> Modality | None:
-    sop_class = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
-    is_whole = sop_class == uid.MediaStorageDirectoryStorage or "SOPInstanceUID" in dataset
-    if not sop_class or not (is_whole or "PixelData" in dataset):
-        raise UnreadableImageError("the DICOM file is damaged or truncated; export it again")
+    """None where the file does not say, or contradicts itself."""
+    sop_class = _sop_class(dataset)
     if sop_class == uid.MediaStorageDirectoryStorage:
         raise RejectedImageError("this is the index of a DICOM disc; give its folder")
     if sop_class not in MODALITY_OF_CLASS:
-        raise RejectedImageError(f"this DICOM object is {uid.UID(sop_class).name}; {_WANTED}")
+        raise RejectedImageError(f"this DICOM object is {sop_class.name}; {_WANTED}")
     for item in dataset.get("AcquisitionDeviceTypeCodeSequence") or ():
         if device := _OTHER_DEVICES.get(item.get("CodeValue")):
             raise RejectedImageError(f"this DICOM picture is from {device}; {_WANTED}")
+    code = str(dataset.get("Modality") or "")
     if modality := MODALITY_OF_CLASS[sop_class]:
-        return modality
-    code = dataset.get("Modality") or ""
+        return modality if _MODALITY_OF_CODE.get(code) in (None, modality) else None
     if code not in _MODALITY_OF_CODE:
         raise RejectedImageError(f"this DICOM capture has the modality {code}; {_WANTED}")
     return _MODALITY_OF_CODE[code]
 
 
-def _eye(dataset: Dataset) -> str:
+def _check_region(dataset: Dataset, modality: Modality | None) -> None:
+    # A photograph centred on the disc is one of the usual fields in screening.
+    is_photograph = modality == "fundus" or dataset.get("Modality") == "OP"
+    allowed = (*_RETINAL_CODES, *(_OPTIC_NERVE_HEAD if is_photograph else ()))
+    for item in (dataset, *_in_groups(dataset, "FrameAnatomySequence")):
+        for region in item.get("AnatomicRegionSequence") or ():
+            code, meaning = (str(region.get(key) or "") for key in ("CodeValue", "CodeMeaning"))
+            if (code or meaning) and code not in allowed and not _RETINAL_WORDS.search(meaning):
+                raise RejectedImageError(
+                    f"the Anatomic Region of this DICOM picture is {meaning or code}; "
+                    "give pictures of the macula or retina"
+                )
+
+
+def _in_groups(dataset: Dataset, keyword: str) -> list[Dataset]:
+    """The items of a sequence in all functional groups."""
     groups = [
         *(dataset.get("SharedFunctionalGroupsSequence") or ()),
         *(dataset.get("PerFrameFunctionalGroupsSequence") or ()),
     ]
-    anatomy = [item for group in groups for item in group.get("FrameAnatomySequence") or ()]
+    return [item for group in groups for item in group.get(keyword) or ()]
+
+
+def _eye(dataset: Dataset) -> str:
+    anatomy = _in_groups(dataset, "FrameAnatomySequence")
     places = (([dataset], "ImageLaterality"), ([dataset, *anatomy], "FrameLaterality"))
     for items, keyword in (*places, ([dataset], "Laterality")):
         if sides := {str(item.get(keyword)) for item in items if item.get(keyword)}:
@@ -133,49 +174,5 @@ def _eye(dataset: Dataset) -> str:
     return ""
 
 
-def _check_encoding(dataset: Dataset) -> None:
-    if "TransferSyntaxUID" not in dataset.file_meta:  # a bare data set, as old archives keep them
-        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
-    syntax = dataset.file_meta.TransferSyntaxUID
-    is_zeiss = "zeiss" in str(dataset.get("Manufacturer", "")).casefold()
-    if is_zeiss and syntax in uid.JPEG2000TransferSyntaxes and not _is_jpeg_2000(dataset.PixelData):
-        raise UnreadableImageError(
-            "Zeiss has scrambled the pixels of this file; export it from the device or FORUM "
-            "as standard DICOM, or as PNG or TIFF"
-        )
-    if not can_decode(syntax):
-        raise UnreadableImageError(
-            f"DICOM pixels in {syntax.name} are not read; export the file uncompressed"
-        )
-
-
 def can_decode(syntax: uid.UID) -> bool:
-    try:
-        return get_decoder(syntax).is_available
-    except NotImplementedError:
-        return False
-
-
-def _is_jpeg_2000(pixel_data: bytes) -> bool:
-    try:
-        return next(generate_frames(pixel_data, number_of_frames=1)).startswith(_JPEG_2000_STARTS)
-    except ValueError:
-        return False
-
-
-def _declared_bits(dataset: Dataset) -> int | None:
-    """Many devices declare all 16 bits and fill 12, so only a smaller figure is trusted."""
-    is_plain = dataset.PhotometricInterpretation != "PALETTE COLOR"
-    return int(dataset.BitsStored) if is_plain and 8 < dataset.BitsStored < 16 else None
-
-
-def _decode(dataset: Dataset) -> Iterator[NDArray[Any]]:
-    """pydicom turns YBR into RGB itself."""
-    # Pillow raises on damaged data where GDCM may end the process, so it goes first if it can.
-    plugins = get_decoder(dataset.file_meta.TransferSyntaxUID).available_plugins
-    is_shallow = dataset.BitsStored <= 8 or dataset.SamplesPerPixel == 1
-    is_12_bit_jpeg = dataset.file_meta.TransferSyntaxUID == uid.JPEGExtended12Bit
-    plugin = "pillow" if "pillow" in plugins and is_shallow and not is_12_bit_jpeg else ""
-    for frame in iter_pixels(dataset, decoding_plugin=plugin):
-        is_palette = dataset.PhotometricInterpretation == "PALETTE COLOR"
-        yield apply_color_lut(frame, dataset) if is_palette else frame
+    return syntax in SYNTAXES

@@ -1,5 +1,6 @@
 """Heidelberg `.vol` and `.e2e` exports, through eyepy, in the contrast that HEYEX shows."""
 
+import mmap
 import struct
 from pathlib import Path
 from typing import Any
@@ -8,31 +9,44 @@ import numpy as np
 from eyepy.core.utils import from_e2e_intensity, from_vol_intensity
 from eyepy.io.he.e2e_format import TypesEnum
 from eyepy.io.he.e2e_reader import HeE2eReader
-from eyepy.io.he.vol_reader import HeVolReader
+from eyepy.io.he.vol_reader import vol_format
 from numpy.typing import NDArray
 
 from retifuse.errors import UnreadableImageError
 from retifuse.images import limits
-from retifuse.images.scan import Pixels, Scan, parse_eye, parse_patient
+from retifuse.images.scan import Pixels, Scan, parse_eye, parse_patient, parse_spacing
 
 _CIRCLE = 2  # of the scan patterns
 _CIRCLE_REFUSAL = "this is a circle scan around the optic disc; give scans of the macula"
+_PATIENT_ID = slice(140, 164)  # in the header of a .vol file
+_TEXT_FIELDS = (slice(104, 200), slice(224, 258))  # the ids, which eyepy can only read as ASCII
 
 
 def read_vol(path: Path) -> Scan:
-    with path.open("rb") as file:
-        width, count, height = struct.unpack("<12x3I", file.read(24))
-    limits.check_dimensions(width, height, count)
-    vol = HeVolReader(path).parsed_file
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as content:
+        width, count, height = struct.unpack("<12x3I", content[:24])
+        limits.check_dimensions(width, height, count)
+        patient = content[_PATIENT_ID].partition(b"\0")[0].decode("latin-1")  # as in .e2e files
+        for field in _TEXT_FIELDS:
+            content[field] = bytes(len(content[field]))  # in memory only
+        vol = vol_format.parse_stream(content)
     is_circle = vol.scan_pattern == _CIRCLE
     return Scan(
         frames=[] if is_circle else [_displayed(scan.data) for scan in vol.bscans],
         size=(width, height),
-        patient=parse_patient(vol.patient_id),
+        patient=parse_patient(patient),
         eye=parse_eye(vol.scan_position),
+        date=_date(vol.visit_date) or _date(vol.exam_time),
+        has_header=True,
+        spacing=parse_spacing(vol.scale_x, vol.scale_y),
         modality="oct",
         refusal=_CIRCLE_REFUSAL if is_circle else "",
     )
+
+
+def _date(time: str) -> str:
+    """YYYYMMDD from ISO 8601; empty for an unset field, or for the default that eyepy writes."""
+    return time[:10].replace("-", "") if time > "2000-01-01T00:00:00" else ""
 
 
 def _displayed(scan: NDArray[np.float32]) -> Pixels:
@@ -77,6 +91,8 @@ def _read_series(series: Any, slices: list[Any]) -> Scan:
         size=(meta["size_x"], meta["size_y"]),
         patient=parse_patient(people[0].data.patient_id) if people else "",
         eye=parse_eye(sides.pop()) if len(sides) == 1 else "",
+        date=_date(meta["acquisitionTime"]),
+        has_header=True,
         modality="oct",
         refusal=_CIRCLE_REFUSAL if is_circle else "",
     )

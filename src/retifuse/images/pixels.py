@@ -6,11 +6,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from retifuse.errors import UnreadableImageError
+from retifuse.images.levels import to_8_bits
 from retifuse.images.scan import Pixels
-
-SENSOR_DEPTHS = (8, 10, 12, 14, 16)
-_MARK = 2**16 - 1  # burned-in white or a dead pixel, whatever the depth of the rest
 
 
 def to_frames(stack: list[NDArray[Any]], bits: int | None = None) -> list[Pixels]:
@@ -18,43 +15,7 @@ def to_frames(stack: list[NDArray[Any]], bits: int | None = None) -> list[Pixels
     stack = [_without_alpha(frame) for frame in stack]
     if all(frame.dtype == np.uint8 for frame in stack):
         return [np.ascontiguousarray(frame) for frame in stack]
-    lowest = np.min([frame.min() for frame in stack])
-    peak = np.max([frame.max() for frame in stack])
-    is_fraction = stack[0].dtype.kind in "bf" and peak < 2
-    overshoot = 0.2 * peak if stack[0].dtype.kind == "f" else 0  # as cubic resizing leaves
-    if not (lowest >= -overshoot and peak < 2**16):  # also false for NaN
-        raise UnreadableImageError(
-            f"pixel values run from {lowest} to {peak}; give whole numbers from 0 to 65535, "
-            "or fractions from 0 to 1, without normalising them"
-        )
-    if is_fraction:
-        return [_clipped(np.rint(frame * np.float32(255))) for frame in stack]
-    if stack[0].dtype.kind == "f" and peak < 1.2 * 255:
-        return [_clipped(np.rint(frame)) for frame in stack]
-    stack = [np.maximum(frame, 0).astype(np.uint16) for frame in stack]
-    shift = (bits or _bits_in_use(stack)) - 8
-    return [_clipped(frame >> shift) for frame in stack]
-
-
-def _clipped(frame: NDArray[Any]) -> Pixels:
-    return np.ascontiguousarray(np.clip(frame, 0, 255), np.uint8)
-
-
-def _bits_in_use(stack: list[NDArray[Any]]) -> int:
-    """Files rarely say that only 12 of their 16 bits are used, so the brightest pixel tells."""
-    unmarked = [frame[frame < _MARK] for frame in stack[:: max(1, len(stack) // 16)]]
-    peak = max(frame.max(initial=0, where=frame < _MARK) for frame in stack)
-    values = np.flatnonzero(np.bincount(np.concatenate(unmarked)))
-    fitting = [bits for bits in SENSOR_DEPTHS if peak < 2**bits]
-    for bits in reversed(fitting):
-        # A dark 8-bit picture that was widened gives itself away by its even steps.
-        if any(_on_steps(values, step) for step in (2 ** (bits - 8), (2**bits - 1) / 255)):
-            return bits
-    return fitting[0]
-
-
-def _on_steps(values: NDArray[Any], step: float) -> bool:
-    return bool(np.all(np.abs(np.rint(values / step) * step - values) < 1))
+    return to_8_bits(stack, bits)
 
 
 def _without_alpha(frame: NDArray[Any]) -> NDArray[Any]:

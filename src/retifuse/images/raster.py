@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.PngImagePlugin import PngImageFile
 
 from retifuse.errors import UnreadableImageError
 from retifuse.images import limits
@@ -21,6 +22,11 @@ def read_raster(path: Path, min_side: int) -> Scan:
     """A large JPEG is decoded at 1/2, 1/4 or 1/8 scale, but never below `min_side`."""
     # Given a path, Pillow maps an uncompressed TIFF and scrambles it if it is stored rotated.
     with path.open("rb") as file:
+        if file.read(2) in (b"II", b"MM"):
+            from retifuse.images.tiff import read_deep_tiff  # slow to import, and often unneeded
+
+            if scan := read_deep_tiff(path):
+                return scan
         try:
             image = Image.open(file, formats=FORMATS)
         except Image.DecompressionBombError as error:
@@ -32,10 +38,8 @@ def read_raster(path: Path, min_side: int) -> Scan:
         frames = []
         for page in pages:
             image.seek(page)
-            frames.append(
-                _read_deep_colour(path, page) if _is_deep_colour(image) else _array(image)
-            )
-        return Scan(frames=_white_up(to_frames(frames), image), size=size, is_scalable=is_scalable)
+            frames.append(_read_deep_png(path) if _is_deep_colour_png(image) else _array(image))
+        return Scan(frames=to_frames(frames), size=size, is_scalable=is_scalable)
 
 
 def read_pil(image: Image.Image) -> Scan:
@@ -61,6 +65,8 @@ def read_array(array: NDArray[Any]) -> Scan:
         )
     frames, height, width = stack.shape[:3]
     limits.check_dimensions(width, height, frames)
+    if stack.itemsize > 2 and stack.min() >= 0 and 2 <= stack.max() <= 255:
+        stack = np.rint(stack).astype(np.uint8)  # an 8-bit picture in one of NumPy's usual types
     return Scan(frames=to_frames(list(stack)), size=(width, height))
 
 
@@ -99,15 +105,17 @@ def _white_up(frames: list[Pixels], image: Image.Image) -> list[Pixels]:
     return frames
 
 
-def _is_deep_colour(image: Image.Image) -> bool:
-    tiles = getattr(image, "tile", None)
-    return image.mode in ("RGB", "RGBA") and bool(tiles) and ";16" in str(tiles and tiles[0].args)
+def _is_deep_colour_png(image: Image.Image) -> bool:
+    return (
+        isinstance(image, PngImageFile)
+        and image.mode in ("RGB", "RGBA")
+        and ";16" in str(image.tile[0].args)
+    )
 
 
-def _read_deep_colour(path: Path, page: int) -> NDArray[Any]:
+def _read_deep_png(path: Path) -> NDArray[Any]:
     """Pillow keeps only the high byte of 16-bit colour, which turns 12-bit data black."""
-    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR
-    _, pages = cv2.imdecodemulti(np.fromfile(path, np.uint8), flags, range=(page, page + 1))
-    if not pages:
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR_RGB)
+    if pixels is None:
         raise OSError("its 16-bit pixel data is incomplete")
-    return pages[0][..., ::-1]
+    return pixels

@@ -1,6 +1,8 @@
 """The one way from a file, array or PIL image to scans."""
 
+import errno
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from retifuse.images.scan import Scan
 Source = StrPath | NDArray[Any] | Image.Image
 
 DECODE_SIDE = 512
+_PATH_ERRORS = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
+_QUOTED = re.compile(r"""\bb['"].*|(?<!\w)['"].*""", re.S)
 
 
 def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
@@ -40,9 +44,15 @@ def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
     except MemoryError as error:
         raise UnreadableImageError("too large for the free memory; export it smaller") from error
     except Exception as error:  # decoders raise every kind of exception on damaged bytes
-        raise UnreadableImageError(
-            f"the file is damaged or truncated ({cause_of(error)}); copy or export it again"
-        ) from error
+        raise UnreadableImageError(_reason(error)) from error
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in _PATH_ERRORS:
+        return f"{error.strerror}; mend the link, or move the file to a shorter path"
+    # Parsers quote the bytes that they fail on, which may be a patient's id or name.
+    cause = _QUOTED.sub("...", cause_of(error))
+    return f"the file is damaged or truncated ({cause}); copy or export it again"
 
 
 def read_identity(source: Source) -> Scan:

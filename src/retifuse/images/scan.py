@@ -25,9 +25,12 @@ class Scan:
     size: tuple[int, int] = (0, 0)  # width and height as stored, before any reduced decoding
     is_scalable: bool = False  # its frames depend on the `min_side` that it is read with
     patient: str = ""
+    issuer: str = ""  # who gave out the patient id; two issuers may use one id for two people
     eye: str = ""
     date: str = ""  # of the study, as YYYYMMDD
     born: str = ""  # a byte from the birth date, enough to tell apart two people with one id
+    has_header: bool = False  # the format has a field for the id, which stands even if empty
+    spacing: tuple[float, float] | None = None  # mm per pixel, across and down
     modality: Modality | None = None  # only where the file itself declares it
     refusal: str = ""  # why a sound series is not for these models; it then has no frames
 
@@ -35,6 +38,11 @@ class Scan:
 def parse_patient(text: str) -> str:
     """The id, or empty for the placeholders that anonymisers give to everyone alike."""
     return "" if text.strip().casefold() in _NO_PATIENT else text.strip()
+
+
+def parse_spacing(across: float, down: float) -> tuple[float, float] | None:
+    """None for the zeros and other placeholders that stand for an unknown size."""
+    return (float(across), float(down)) if 0 < across < 1 and 0 < down < 1 else None
 
 
 def patient_key(patient: str) -> str:
