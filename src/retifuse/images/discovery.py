@@ -9,7 +9,8 @@ from pathlib import Path
 
 from retifuse.images.formats import SUFFIXES, sniff_format
 
-OVERLAY_SUFFIXES = HEATMAP_SUFFIX, STREAMS_SUFFIX = ".heatmap.png", ".streams.png"
+HEATMAP_SUFFIX, STREAMS_SUFFIX, LESIONS_SUFFIX = ".heatmap.png", ".streams.png", ".lesions.png"
+OVERLAY_SUFFIXES = (HEATMAP_SUFFIX, STREAMS_SUFFIX, LESIONS_SUFFIX)
 _CLUTTER = {
     *"__macosx thumbs.db desktop.ini dicomdir @eadir __pycache__ lost+found $recycle.bin".split(),
     *("system volume information", "lockfile"),
@@ -32,7 +33,7 @@ def is_clutter(name: str) -> bool:
 
 def subfolders(folder: Path) -> list[Path]:
     with os.scandir(folder) as entries:
-        return sorted(Path(e.path) for e in entries if e.is_dir() and not is_clutter(e.name))
+        return sorted(Path(e.path) for e in entries if _is_folder(e) and not is_clutter(e.name))
 
 
 def find_images(folder: Path) -> Found:
@@ -44,16 +45,34 @@ def find_images(folder: Path) -> Found:
 
 def walk_images(folder: Path, found: Found, ancestors: Collection[Path] = ()) -> Iterator[str]:
     """The same paths one by one. `found` only counts the files that are passed over."""
-    real = folder.resolve()
-    if real in ancestors:  # a link back up the tree
-        return
+    # A stack, since folders may lie deeper than Python can recurse. Each has its inode beside it.
+    stack: list[tuple[Path, int, Iterator[Path | str]]] = []
+    item: Path | str | None = folder
+    while item is not None or stack:
+        if item is None:
+            stack.pop()
+        elif isinstance(item, str):
+            yield item
+        else:
+            inode = _inode(item)
+            suspects = [*ancestors, *(above for above, other, _ in stack if other == inode)]
+            if not any(os.path.realpath(item) == os.path.realpath(above) for above in suspects):
+                stack.append((item, inode, _contents(item, found)))  # not a link back up the tree
+        item = next(stack[-1][2], None) if stack else None
+
+
+def _contents(folder: Path, found: Found) -> Iterator[Path | str]:
+    """Subfolders as paths and images as strings, in name order."""
     try:
         with os.scandir(folder) as listing:
             # A name cannot hold a null, so it marks folders and leaves the order as it is.
-            names = sorted(entry.name + "\0" * entry.is_dir() for entry in listing)
+            names = sorted(entry.name + "\0" * _is_folder(entry) for entry in listing)
     except OSError:
         yield str(folder)  # so that it gets a row that says why
         return
+    outlined = {
+        name.removesuffix(LESIONS_SUFFIX) for name in names if name.endswith(LESIONS_SUFFIX)
+    }
 
     @cache
     def holds_dicom() -> bool:
@@ -61,10 +80,10 @@ def walk_images(folder: Path, found: Found, ancestors: Collection[Path] = ()) ->
 
     for name in names:
         path = folder / name.rstrip("\0")
-        if is_clutter(path.name):
+        if is_clutter(path.name) or _is_lesion_map(name, outlined):
             found.passed_over["hidden or system"] += 1
         elif name.endswith("\0"):
-            yield from walk_images(path, found, {*ancestors, real})
+            yield path
         elif (
             path.suffix.casefold() in SUFFIXES
             or _format(path)
@@ -73,6 +92,28 @@ def walk_images(folder: Path, found: Found, ancestors: Collection[Path] = ()) ->
             yield str(path)
         else:
             found.passed_over[path.suffix.casefold() or "other"] += 1
+
+
+def _is_lesion_map(name: str, outlined: Collection[str]) -> bool:
+    """`NAME.<class>.png` beside `NAME.lesions.png`. A picture with outlines of its own is none."""
+    stem, _, extension = name.rpartition(".")
+    has_own = stem in outlined or name in outlined
+    return extension == "png" and stem.rpartition(".")[0] in outlined and not has_own
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads to itself, for one
+        return False
+
+
+def _inode(folder: Path) -> int:
+    """Equal for one folder under two names. Some network drives give all folders the same."""
+    try:
+        return folder.stat().st_ino
+    except OSError:
+        return 0
 
 
 def _format(path: Path) -> str | None:
