@@ -42,6 +42,13 @@ def equalise_green(photo: Pixels, clip_limit: float, tiles: int) -> Pixels:
 
 def _retina_region(photo: Pixels) -> Pixels:
     """A convex mask, so that a dark macula or an overexposed rim stays inside."""
+    region = np.zeros(photo.shape[:2], np.uint8)
+    cv2.fillConvexPoly(region, cv2.convexHull(np.concatenate(lit_parts(photo))), (255,))
+    return region
+
+
+def lit_parts(photo: Pixels) -> list[np.ndarray]:
+    """The outlines of the large areas that differ from the surround."""
     red, green, blue = cv2.split(photo)
     brightness = cv2.max(cv2.max(red, green), blue)
     surround = _light_surround(photo)
@@ -58,12 +65,7 @@ def _retina_region(photo: Pixels) -> Pixels:
     if not outlines or max(areas) < MIN_RETINA_SHARE * lit.size:
         raise RejectedImageError("no retina found: the picture is blank or too dark; retake it")
     # A shadow can cut the retina in parts; a label in a corner is far smaller than any of them.
-    parts = [
-        outline for outline, area in zip(outlines, areas, strict=True) if area > max(areas) / 5
-    ]
-    region = np.zeros_like(lit)
-    cv2.fillConvexPoly(region, cv2.convexHull(np.concatenate(parts)), (255,))
-    return region
+    return [outline for outline, area in zip(outlines, areas, strict=True) if area > max(areas) / 5]
 
 
 def _light_surround(photo: Pixels) -> Pixels:
