@@ -13,8 +13,8 @@ import numpy as np
 
 from retifuse.datasets import duplicates
 from retifuse.datasets.fingerprints import fingerprint, similarity
+from retifuse.datasets.index import index_cases
 from retifuse.datasets.loader import load_dataset
-from retifuse.datasets.survey import survey
 from retifuse.images.reader import read_scans
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -29,8 +29,8 @@ COPIES = {
 
 
 def measure(data: str) -> dict[str, object]:
-    seen = survey(load_dataset(data).samples)
-    images = seen.appearances
+    seen = index_cases(load_dataset(data).cases)
+    images = seen.hashes
     colour = images.is_colour.mean() > 0.5
     threshold = duplicates.COLOUR_THRESHOLD if colour else duplicates.GREY_THRESHOLD
     unit = images.fingerprints.astype(np.float32)
@@ -44,7 +44,7 @@ def measure(data: str) -> dict[str, object]:
         "missed_by_the_search": int(np.sum((cosines >= threshold) & ~together)),
     }
     chosen = np.linspace(0, len(unit) - 1, 200, dtype=int)
-    originals = [read_scans(seen.samples[index].path)[0].frames[0] for index in chosen]
+    originals = [read_scans(seen.cases[index].path)[0].frames[0] for index in chosen]
     for name, (scale, quality) in COPIES.items():
         copies = np.array([fingerprint(resaved(one, scale, quality)) for one in originals])
         found = similarity(copies, images.fingerprints[chosen]) >= threshold

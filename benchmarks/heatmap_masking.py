@@ -14,11 +14,11 @@ import cv2
 import numpy as np
 
 import retifuse
-from retifuse.datasets.classes import healthy_class, is_ordered, match_class
 from retifuse.datasets.loader import load_dataset
 from retifuse.images.preprocess import preprocess
 from retifuse.images.reader import read_scans
 from retifuse.inference.occlusion import find_evidence
+from retifuse.presets import healthy_class, is_ordered, match_class
 
 
 def elsewhere(mask, modality):
@@ -34,12 +34,12 @@ def filled(pixels, mask):
     return cv2.inpaint(pixels, mask.astype(np.uint8), 3, cv2.INPAINT_TELEA).reshape(pixels.shape)
 
 
-def drops(model, sample):
+def drops(model, case):
     """In the label's probability; for a grade, in that of the grade or worse."""
-    settings, label = model.manifest.preprocessing, match_class(sample.label, model.classes)
-    if label == healthy_class(model.classes) or model.predict(sample.path)[0].label != label:
+    settings, label = model.manifest.preprocessing, match_class(case.label, model.classes)
+    if label == healthy_class(model.classes) or model.predict(case.path)[0].label != label:
         return None
-    pixels = preprocess(read_scans(sample.path)[0].frames[0], settings)
+    pixels = preprocess(read_scans(case.path)[0].frames[0], settings)
     values = find_evidence(model.runtime, model.manifest, pixels, label).whole
     hottest = values >= np.sort(values, axis=None)[-values.size // 10]
     masks = [hottest, *elsewhere(hottest, settings.modality)]
@@ -52,9 +52,9 @@ def drops(model, sample):
 if __name__ == "__main__":
     data, name, count = [*sys.argv[1:], 30][:3]
     model, random, found = retifuse.load(name), np.random.default_rng(0), []
-    samples = [sample for sample in load_dataset(data).samples if sample.split == "test"]
-    for at in random.permutation(len(samples)):
-        if len(found) < int(count) and (pair := drops(model, samples[at])):
+    cases = [case for case in load_dataset(data).cases if case.split == "test"]
+    for at in random.permutation(len(cases)):
+        if len(found) < int(count) and (pair := drops(model, cases[at])):
             found.append(pair)
     hot, other = np.transpose(found)
     gaps = random.choice(hot - other, (2000, len(found))).mean(axis=1)

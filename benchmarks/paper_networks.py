@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import retifuse
-from retifuse.training.feeding import Examples
+from retifuse.training.batches import TrainingData
 from retifuse.training.hardware import Hardware, pick_precision
 from retifuse.training.loop import Stage, Trainer
 from retifuse.training.memory import managing_memory
@@ -42,7 +42,9 @@ def measure(run: Path, batch: int) -> dict[str, float]:
     network, cpu = build_network(recipe, len(model.classes)), torch.device("cpu")
     hardware = Hardware(cpu, pick_precision(cpu, network, torch.from_numpy(images[:16])))
     targets = rows % len(model.classes)
-    examples = Examples(inputs=images, classes=model.classes, targets=targets, train=rows, val=rows)
+    examples = TrainingData(
+        inputs=images, classes=model.classes, targets=targets, train=rows, val=rows
+    )
     stage = Stage(number=0, name="network", module=network, examples=examples)
     with tempfile.TemporaryDirectory() as folder, managing_memory():
         trainer = Trainer(stage, recipe.training, hardware, Path(folder))

@@ -13,8 +13,8 @@ import numpy as np
 
 import retifuse
 from retifuse.datasets.loader import load_dataset
-from retifuse.evaluation.intervals import wilson
 from retifuse.images.reader import read_scans
+from retifuse.scoring.intervals import wilson
 
 random = np.random.default_rng(0)
 
@@ -45,15 +45,15 @@ CHANGES = {
 
 if __name__ == "__main__":
     data, model, split = [*sys.argv[1:], "test"][:3]
-    samples = [sample for sample in load_dataset(data).samples if sample.split == split]
-    scans, loaded = [read_scans(s.path)[0].frames[0] for s in samples], retifuse.load(model)
+    cases = [case for case in load_dataset(data).cases if case.split == split]
+    scans, loaded = [read_scans(s.path)[0].frames[0] for s in cases], retifuse.load(model)
     for name, change in CHANGES.items():
         rows = loaded.predict([change(scan).clip(0, 255).astype(np.uint8) for scan in scans])
-        right = sum(row.label == sample.label for row, sample in zip(rows, samples, strict=True))
+        right = sum(row.label == case.label for row, case in zip(rows, cases, strict=True))
         counts = {
             status: sum(row.status == status for row in rows) for status in ("ok", "rejected")
         }
-        bounds = np.round(wilson(right / len(rows), len({s.patient for s in samples})), 3).tolist()
+        bounds = np.round(wilson(right / len(rows), len({s.patient for s in cases})), 3).tolist()
         print(
             json.dumps(
                 {"change": name, "right": right, "n": len(rows), "interval": bounds} | counts

@@ -16,14 +16,14 @@ from compact import halve
 
 import retifuse
 from retifuse.datasets.loader import load_dataset
-from retifuse.evaluation.history import History, record_path
-from retifuse.inference.folder import (
+from retifuse.models.folder import (
     ONNX_FILE,
     STARTERS_FOLDER,
     WEIGHTS_FILE,
     read_manifest,
     write_manifest,
 )
+from retifuse.models.provenance import TrainingProvenance, record_path
 from retifuse.spreadsheets import write_table
 
 IDRID_REPEATS = 2  # the only photographs at full resolution, and a fifth of all
@@ -46,10 +46,10 @@ def train_oct(data, work):
 def train_fundus(data, work):
     """First on APTOS alone, which shows how the recipe carries over; then on both; then larger."""
     first = retifuse.train(data / "aptos", work / "fundus-aptos", recipe="fundus")
-    rows = [_row(sample, sample.split) for sample in load_dataset(data / "aptos").samples]
-    for number, sample in enumerate(load_dataset(data / "idrid").samples):
-        split = "val" if sample.split == "train" and number % 5 == 0 else sample.split
-        rows += [_row(sample, split)] * (IDRID_REPEATS if split == "train" else 1)
+    rows = [_row(case, case.split) for case in load_dataset(data / "aptos").cases]
+    for number, case in enumerate(load_dataset(data / "idrid").cases):
+        split = "val" if case.split == "train" and number % 5 == 0 else case.split
+        rows += [_row(case, split)] * (IDRID_REPEATS if split == "train" else 1)
     write_table(table := work / "both.csv", rows)
     overrides = {"training.small_first": 0, "training.learning_rate": 0.0002, "training.epochs": 4}
     overrides["trust.error_rate"] = 0.14  # IDRiD's grades are harder to hit exactly
@@ -62,8 +62,8 @@ def train_larger(table, work, start):
     return retifuse.train(table, work / "fundus-416", start_from=start, overrides=overrides)
 
 
-def _row(sample, split):
-    return {"image": sample.path.resolve(), "label": sample.label, "split": split}
+def _row(case, split):
+    return {"image": case.path.resolve(), "label": case.label, "split": split}
 
 
 def install(run, name):
@@ -73,7 +73,7 @@ def install(run, name):
     manifest = read_manifest(folder)
     origin = manifest.provenance.model_copy(update={"terms": TERMS[name], "started_from": ""})
     write_manifest(folder, manifest.model_copy(update={"provenance": origin}))
-    record(History.of(run.model).passed_on(), folder)
+    record(TrainingProvenance.of(run.model).passed_on(), folder)
 
 
 def record(exposure, folder):

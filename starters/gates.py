@@ -28,16 +28,16 @@ from retifuse.images.degrade import degraded, noisier, regraded
 from retifuse.images.fundus import crop_to_retina
 from retifuse.images.pixels import resize
 from retifuse.images.reader import read_scans
-from retifuse.inference.cloud import Cloud
-from retifuse.inference.folder import (
+from retifuse.models.folder import (
     GATE_FILE,
     KIND_FILE,
     STARTERS_FOLDER,
     read_manifest,
     write_manifest,
 )
-from retifuse.inference.gate import SIDES, gate_view
-from retifuse.inference.runtime import FEATURES, LOGITS
+from retifuse.models.input_check import SIDES, check_input
+from retifuse.models.ood import MahalanobisDetector
+from retifuse.models.runtime import FEATURES, LOGITS
 from retifuse.training.export import export_onnx
 
 BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
@@ -68,7 +68,7 @@ class GateNetwork(nn.Module):
         return self.output(features), features
 
     def features(self, pictures, modality):
-        views = torch.from_numpy(np.stack([gate_view(one, modality) for one in pictures]))
+        views = torch.from_numpy(np.stack([check_input(one, modality) for one in pictures]))
         return torch.cat([self(batch)[1] for batch in views.split(16)]).numpy()
 
     def set_output(self, row, weights, bias):
@@ -77,7 +77,7 @@ class GateNetwork(nn.Module):
     def save(self, modality, retinas, strangers):
         features = np.r_[retinas, strangers]
         self.set_output(0, *linear(features, np.arange(len(features)) < len(retinas)))
-        cloud, folder = Cloud.fit(retinas), STARTERS_FOLDER / modality
+        cloud, folder = MahalanobisDetector.fit(retinas), STARTERS_FOLDER / modality
         folder.mkdir(parents=True, exist_ok=True)
         replace(cloud, reach=REACH[modality] * np.median(cloud.distance(retinas))).save(
             folder / KIND_FILE
@@ -103,8 +103,8 @@ def is_held_out(patient):
 
 
 def pictures(data, step=1):
-    samples = [s for s in load_dataset(data).samples if s.split != "test"]
-    return (read_scans(sample.path)[0].frames[0] for sample in samples[::step])
+    cases = [s for s in load_dataset(data).cases if s.split != "test"]
+    return (read_scans(case.path)[0].frames[0] for case in cases[::step])
 
 
 def cropped(photos):

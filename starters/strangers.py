@@ -11,7 +11,7 @@ from retifuse.images.degrade import compressed, noisier
 from retifuse.images.pixels import resize, to_rgb
 
 SIDE = 256
-# The samples that come inside scikit-image; all are in the public domain or CC0.
+# The cases that come inside scikit-image; all are in the public domain or CC0.
 _PHOTOS = """astronaut brick camera cell chelsea clock coffee coins grass gravel horse
 hubble_deep_field immunohistochemistry rocket shepp_logan_phantom text""".split()
 

@@ -13,7 +13,7 @@ from drawing import bscan, oct_folders, save, write_table
 from filelock import FileLock
 
 import retifuse
-from retifuse.inference.folder import STARTERS_FOLDER
+from retifuse.models.folder import STARTERS_FOLDER
 
 PHOTO = Path(__file__).parents[1] / "examples" / "fundus.jpg"
 

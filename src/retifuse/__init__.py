@@ -12,20 +12,19 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
+    from retifuse.calibration.calibrating import calibrate
     from retifuse.comparison.comparing import compare
     from retifuse.datasets.auditing import Audit, audit
     from retifuse.datasets.headings import Columns
-    from retifuse.evaluation.calibrating import calibrate
     from retifuse.evaluation.evaluating import Evaluation, evaluate
-    from retifuse.inference.folder import info
+    from retifuse.inference.aggregation import sum_up
     from retifuse.inference.job import predict
-    from retifuse.inference.model import Model
-    from retifuse.inference.patients import sum_up
+    from retifuse.inference.loading import Model, load
     from retifuse.inference.predictions import Prediction
-    from retifuse.inference.routing import load
+    from retifuse.models.folder import info
     from retifuse.serving.server import serve
     from retifuse.training.pipeline import train
 
@@ -53,15 +52,14 @@ _HOMES = {
     "datasets.auditing": ("Audit", "audit"),
     "datasets.headings": ("Columns",),
     "evaluation.evaluating": ("Evaluation", "evaluate"),
-    "inference.folder": ("info",),
-    "inference.model": ("Model",),
-    "inference.patients": ("sum_up",),
-    "inference.routing": ("load",),
+    "models.folder": ("info",),
+    "inference.aggregation": ("sum_up",),
+    "inference.loading": ("Model", "load"),
     "inference.job": ("predict",),
     "serving.server": ("serve",),
     "training.pipeline": ("train",),
     "comparison.comparing": ("compare",),
-    "evaluation.calibrating": ("calibrate",),
+    "calibration.calibrating": ("calibrate",),
     "inference.predictions": ("Prediction",),
 }
 _EXTRAS = {

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
@@ -76,6 +76,14 @@ def write_json(path: Path, content: object) -> None:
     with writing(path) as stream:
         json.dump(content, stream, indent=2, ensure_ascii=False, allow_nan=False)
         stream.write("\n")
+
+
+def has_json_keys(path: Path, keys: Iterable[str]) -> bool:
+    """Whether the file is a JSON object with these keys."""
+    with suppress(ValueError, OSError):
+        content = json.loads(path.read_bytes())
+        return isinstance(content, dict) and content.keys() >= set(keys)
+    return False
 
 
 @contextmanager

@@ -26,14 +26,14 @@ def limit_cores(count: int) -> None:
     cv2.setNumThreads(count)
 
 
-def map_in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `map`, running only a little ahead of the consumer so that memory stays flat."""
+def map_in_order(function: Callable[[T], R], items: Iterable[T], ahead: int = 4) -> Iterator[R]:
+    """Like `map`, with only `ahead` results waiting for each core, so that memory stays flat."""
     workers = min(usable_cores(), MAX_WORKERS)
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 4 * workers:
+            if len(pending) > ahead * workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

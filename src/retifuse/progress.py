@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Self, TypeVar
 
@@ -15,7 +16,18 @@ T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 15
 
 
-class Meter:
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Only errors are logged inside the block."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+class ProgressBar:
     """Counts finished work against a total. Set the `retifuse` logger to ERROR to silence it."""
 
     def __init__(self, title: str, total: int, *, done: int = 0) -> None:
@@ -58,7 +70,7 @@ class Meter:
 
 
 def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
-    with Meter(title, total) as meter:
+    with ProgressBar(title, total) as meter:
         for item in items:
             yield item
             meter.advance()

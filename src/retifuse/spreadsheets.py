@@ -1,8 +1,10 @@
 """Our own tables: CSV in which a spreadsheet runs nothing."""
 
 import csv
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -34,7 +36,11 @@ def _as_cell(value: object) -> object:
 def first_headings(path: Path) -> set[str]:
     """Of a table that retifuse wrote, even if a spreadsheet has saved it since."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return {cell.strip('" \n') for cell in re.split("[,;\t]", file.readline(10_000))}
+        line = file.readline(100_000)
+    if path.suffix.casefold() == ".jsonl":
+        with suppress(ValueError, TypeError):
+            return set(json.loads(line))
+    return {cell.strip('" \n') for cell in re.split("[,;\t]", line)}
 
 
 def holds_predictions(path: Path) -> bool:

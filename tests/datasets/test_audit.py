@@ -7,7 +7,7 @@ from drawing import bscan, fundus, resaved, save, write_table
 from pydicom import uid
 
 import retifuse
-from retifuse.datasets.duplicates import Appearances, copy_groups
+from retifuse.datasets.duplicates import ImageHashes, copy_groups
 from retifuse.datasets.fingerprints import LENGTH
 
 
@@ -91,6 +91,6 @@ def test_the_search_finds_weak_matches_among_thousands():
     prints = random.normal(0, 20, (4000, LENGTH))
     prints[-200:] = 0.8 * prints[:200] + 0.6 * prints[-200:]
     digests = random.integers(256, size=(4000, 16), dtype=np.uint8)
-    groups = copy_groups(Appearances(digests, prints.astype(np.int8), np.ones(4000, bool)))
+    groups = copy_groups(ImageHashes(digests, prints.astype(np.int8), np.ones(4000, bool)))
     assert np.array_equal(groups[:200], groups[-200:])
     assert len(set(groups)) == 3800

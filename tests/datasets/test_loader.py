@@ -1,10 +1,10 @@
 import pytest
 from drawing import write_table
 
-from retifuse.datasets.classes import DR_GRADES, DR_STAGES
 from retifuse.datasets.labels import ClassMap, derive_classes
 from retifuse.datasets.loader import load_dataset
 from retifuse.errors import RetifuseError
+from retifuse.presets import DR_GRADES, DR_STAGES
 
 
 def touch(root, *names):
@@ -16,7 +16,7 @@ def touch(root, *names):
 def listing(data):
     dataset = load_dataset(data)
     dataset.require_sound()
-    return [(s.path.name, s.label, s.patient, s.split) for s in dataset.samples]
+    return [(s.path.name, s.label, s.patient, s.split) for s in dataset.cases]
 
 
 def test_class_folders_pass_over_clutter(tmp_path):
@@ -57,7 +57,7 @@ def test_ddr(tmp_path):
     (root / "test.txt").write_text("b.jpg 4")
     dataset, classes = derive_classes(load_dataset(tmp_path), ClassMap(None), DR_STAGES)
     dataset.require_sound()
-    assert [(s.label, s.split) for s in dataset.samples] == [
+    assert [(s.label, s.split) for s in dataset.cases] == [
         *zip(classes, ("train", "val", "test"), strict=True)
     ]
     assert listing(root / "test.txt") == [("b.jpg", "4", "", "test")]
@@ -76,11 +76,11 @@ def test_aptos(tmp_path):
 
 
 def test_eyepacs(tmp_path):
-    touch(tmp_path, "train/10_left.jpeg", "test/1_right.jpeg", "sample/10_left.jpeg")
+    touch(tmp_path, "train/10_left.jpeg", "test/1_right.jpeg", "case/10_left.jpeg")
     write_table(tmp_path / "trainLabels.csv", "image,level", [["10_left", 0]])
     assert listing(tmp_path) == [("10_left.jpeg", "0", "10", "")]
     write_table(tmp_path / "retinopathy_solution.csv", "image,level,Usage", [["1_right", 2, "x"]])
-    assert [(s.patient, s.eye, s.split) for s in load_dataset(tmp_path).samples] == [
+    assert [(s.patient, s.eye, s.split) for s in load_dataset(tmp_path).cases] == [
         ("10", "left", "train"),
         ("1", "right", "test"),
     ]
@@ -96,7 +96,7 @@ def test_idrid_whose_splits_reuse_the_same_names(tmp_path):
             "Image name,Retinopathy grade,Risk of macular edema ,,",
             [["IDRiD_001", grade, 0]],
         )
-    assert [(s.path.parent.name, s.label, s.split) for s in load_dataset(tmp_path).samples] == [
+    assert [(s.path.parent.name, s.label, s.split) for s in load_dataset(tmp_path).cases] == [
         ("a. Training Set", "3", "train"),
         ("b. Testing Set", "4", "test"),
     ]
@@ -124,7 +124,7 @@ def test_a_patient_stays_one_however_a_spreadsheet_shows_the_number(tmp_path):
     forms = ["10009", "10009.0", '"10,009"', "10.009", "10\u00a0009", "1.0009E+04"]
     rows = [["a", "x", form] for form in (*forms, "0010009", "12e45", "1.23457E+11")]
     dataset = load_dataset(write_table(tmp_path / "t.csv", "image,label,patient", rows))
-    assert [sample.patient for sample in dataset.samples] == ["10009"] * 6 + ["0010009", "12e45"]
+    assert [case.patient for case in dataset.cases] == ["10009"] * 6 + ["0010009", "12e45"]
     assert "row 10: a spreadsheet has rounded" in dataset.problems[0].message
 
 
@@ -234,4 +234,4 @@ def test_classes_come_from_the_labels(tmp_path, labels, pairs, expected):
     touch(tmp_path, "a.png")
     table = write_table(tmp_path / "t.csv", "image,label", [["a", x] for x in labels.split()])
     dataset, _ = derive_classes(load_dataset(table), ClassMap(pairs), DR_STAGES)
-    assert [sample.label for sample in dataset.samples] == expected.split()
+    assert [case.label for case in dataset.cases] == expected.split()

@@ -9,14 +9,14 @@ from drawing import fundus, save, write_table
 
 import retifuse
 from retifuse import Columns, RetifuseError
-from retifuse.datasets.classes import DR_GRADES
-from retifuse.datasets.dataset import Sample
-from retifuse.datasets.kinship import with_kin
+from retifuse.datasets.dataset import Case
+from retifuse.datasets.groups import with_inferred_groups
 from retifuse.datasets.labels import ClassMap, derive_classes
 from retifuse.datasets.layouts import patient_and_eye
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.splits import SplitSettings, assign_splits
 from retifuse.datasets.tables import read_table
+from retifuse.presets import DR_GRADES
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_ids_that_differ_only_in_dress_are_reported(tmp_path):
     ],
 )
 def test_one_persons_images_stay_together(name, patients):
-    samples = []
+    cases = []
     for at in range(120):
         facts = {
             "at": at,
@@ -138,11 +138,11 @@ def test_one_persons_images_stay_together(name, patients):
             "label": "ab"[at // 2 % 2],
         }
         patient = patients[at % 2].format(**facts)
-        samples.append(
-            Sample(path=Path(), name=name.format(**facts), label=facts["label"], patient=patient)
+        cases.append(
+            Case(path=Path(), name=name.format(**facts), label=facts["label"], patient=patient)
         )
     homes = defaultdict(set)
-    for at, part in enumerate(assign_splits(samples, np.arange(120), SplitSettings(), 0)):
+    for at, part in enumerate(assign_splits(cases, np.arange(120), SplitSettings(), 0)):
         homes[at // 2].add(part)
     assert {len(parts) for parts in homes.values()} == {1}
     assert len(set().union(*homes.values())) == 3
@@ -150,17 +150,15 @@ def test_one_persons_images_stay_together(name, patients):
 
 @pytest.mark.parametrize("name", ["class {label}/{at}.png", "camera {camera}/{at}_left_x.png"])
 def test_classes_and_devices_are_no_kin(name):
-    samples = [
-        Sample(
-            path=Path(), name=name.format(at=at, label=at % 12, camera=at % 5), label=str(at % 12)
-        )
+    cases = [
+        Case(path=Path(), name=name.format(at=at, label=at % 12, camera=at % 5), label=str(at % 12))
         for at in range(120)
     ]
-    assert len(set(with_kin(samples, np.arange(120)))) == 120
+    assert len(set(with_inferred_groups(cases, np.arange(120)))) == 120
 
 
 def test_the_datas_own_split_can_be_set_aside(tmp_path):
     for name in ("train/A/1.png", "train/B/2.png", "test/A/3.png"):
         save(tmp_path / name, fundus())
-    samples = load_dataset(tmp_path, Columns(split="none")).samples
-    assert [(sample.label, sample.split) for sample in samples] == [("A", ""), ("A", ""), ("B", "")]
+    cases = load_dataset(tmp_path, Columns(split="none")).cases
+    assert [(case.label, case.split) for case in cases] == [("A", ""), ("A", ""), ("B", "")]

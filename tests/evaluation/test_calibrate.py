@@ -8,9 +8,9 @@ from drawing import bscan, fundus, oct_folders, save
 
 import retifuse
 from retifuse import RetifuseError
-from retifuse.datasets.exposure import Exposure
+from retifuse.datasets.index import index_cases
 from retifuse.datasets.loader import load_dataset
-from retifuse.datasets.survey import survey
+from retifuse.datasets.seen_images import SeenImages
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 
@@ -86,10 +86,8 @@ def test_a_model_of_format_1_gains_calibration_and_a_gate(site, tmp_path):
 
 def test_a_stored_record_still_knows_its_images(tmp_path):
     data = oct_folders(tmp_path, patients=5, scans=1)
-    seen = survey(load_dataset(data).samples)
+    seen = index_cases(load_dataset(data).cases)
     assert (
-        Exposure.load(FORMAT_1.with_name("format-3") / "model.seen.npz")
-        .holds(seen.appearances)
-        .sum()
+        SeenImages.load(FORMAT_1.with_name("format-3") / "model.seen.npz").holds(seen.hashes).sum()
         == 12
     )

@@ -10,8 +10,8 @@ from PIL import Image
 
 import retifuse
 from retifuse import RetifuseError
-from retifuse.datasets.dataset import Sample
-from retifuse.evaluation.gallery import picture_of
+from retifuse.datasets.dataset import Case
+from retifuse.reports.gallery import picture_of
 
 
 def read_rows(path):
@@ -228,8 +228,8 @@ def test_a_report_stands_alone_and_names_no_one_unless_asked(oct_run, clinic, tm
 def test_a_name_burned_in_beside_the_retina_is_not_shown(tmp_path):
     photo = fundus(size=(400, 240))
     photo[8:28:2, 4:70] = 255
-    sample = Sample(path=save(tmp_path / "a.png", photo), name="a", label="")
-    shown = picture_of(sample, "fundus", show_ids=False)
+    case = Case(path=save(tmp_path / "a.png", photo), name="a", label="")
+    shown = picture_of(case, "fundus", show_ids=False)
     assert np.abs(np.diff(shown[8:28, 4:70].astype(int), axis=0)).max() < 15
     assert np.array_equal(shown[80:160, 160:240], photo[80:160, 160:240])
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from retifuse.evaluation.summary import summarise
 from scipy.stats import binomtest
 from sklearn import metrics as reference
 
-from retifuse.datasets.classes import DR_GRADES, DR_STAGES
-from retifuse.evaluation.intervals import intervals, wilson
-from retifuse.evaluation.metrics import Key, Scorer
-from retifuse.evaluation.summary import summarise
+from retifuse.presets import DR_GRADES, DR_STAGES
+from retifuse.scoring.intervals import intervals, wilson
+from retifuse.scoring.metrics import Key, Scorer
 
 
 def scorer_of(matrix, classes=DR_STAGES):

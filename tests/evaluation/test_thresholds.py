@@ -3,12 +3,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retifuse.evaluation.metrics import Key, Scorer
-from retifuse.evaluation.screening import screening
-from retifuse.evaluation.thresholds import confidence_threshold, fit_temperature, referral_threshold
-from retifuse.inference.cloud import Cloud
-from retifuse.inference.judging import softmax
+from retifuse.calibration.thresholds import (
+    confidence_threshold,
+    fit_temperature,
+    referral_threshold,
+)
+from retifuse.inference.postprocessing import softmax
 from retifuse.inference.predictions import Prediction
+from retifuse.models.ood import MahalanobisDetector
+from retifuse.scoring.metrics import Key, Scorer
+from retifuse.scoring.screening import screening
 
 
 def calibrated(random, count):
@@ -83,5 +87,5 @@ def test_a_cloud_tells_a_left_out_group_even_between_two_known_ones(seed):
         return (points + random.normal(size=(200, 20))).astype(np.float32)
 
     known = np.outer(2 * groups - 1, centre)
-    cloud = Cloud.fit(around(known), groups)
+    cloud = MahalanobisDetector.fit(around(known), groups)
     assert np.median(cloud.distance(around(0))) > np.quantile(cloud.distance(around(known)), 0.97)

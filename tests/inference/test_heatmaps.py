@@ -8,10 +8,10 @@ import pytest
 from device_files import TOMOGRAPHY, dicom, write_dicom
 from drawing import bscan, fundus, save
 from PIL import Image
+from retifuse.inference.heatmaps import explain
 
 import retifuse
 from retifuse.images.preprocess import Preprocessing, prepare_picture
-from retifuse.inference.heatmaps import explain
 
 
 def test_the_map_lies_on_the_lesion(oct_model):

@@ -9,7 +9,7 @@ from servers import wait_for
 
 import retifuse
 from retifuse.inference import heatmaps
-from retifuse.inference.model import Model
+from retifuse.models.classifier import Model
 
 
 @pytest.fixture

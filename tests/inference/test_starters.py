@@ -9,7 +9,7 @@ from PIL import Image
 
 import retifuse
 from retifuse.images.pixels import to_grey, to_rgb
-from retifuse.inference.folder import STARTERS, STARTERS_FOLDER
+from retifuse.models.folder import STARTERS, STARTERS_FOLDER
 
 PHOTO = np.asarray(Image.open(Path(__file__).parents[2] / "examples" / "fundus.jpg"))
 

@@ -41,15 +41,15 @@ def test_the_audit_finds_aptos_conflicts_and_its_shortcut(shared):
 
 @pytest.mark.parametrize("name", ["kermany", "mexico-oct", "eyepacs"])
 def test_copies_are_found_and_different_eyes_are_not_confused(shared, tmp_path, name):
-    samples = load_dataset(shared / name).samples
-    for sample in samples:
-        link = tmp_path / "NORMAL" / sample.patient / sample.path.name
+    cases = load_dataset(shared / name).cases
+    for case in cases:
+        link = tmp_path / "NORMAL" / case.patient / case.path.name
         link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(sample.path)
-    planted = samples[::20]
-    for sample in planted:
-        copy = resaved(pixels_of(sample.path), 0.75, 75)
-        save(tmp_path / "NORMAL" / sample.patient / f"copy-{sample.path.stem}.png", copy)
+        link.symlink_to(case.path)
+    planted = cases[::20]
+    for case in planted:
+        copy = resaved(pixels_of(case.path), 0.75, 75)
+        save(tmp_path / "NORMAL" / case.patient / f"copy-{case.path.stem}.png", copy)
     groups = files_of(retifuse.audit(tmp_path), "duplicate")
     for group in groups:  # the second clinic has a few files twice, under two patients
         originals = {(tmp_path / file).read_bytes() for file in group if "copy-" not in file}

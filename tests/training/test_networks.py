@@ -1,13 +1,13 @@
 import pytest
 import timm
 import torch
+from retifuse.training.schedules import learning_rate
 from safetensors.torch import save_file
 
 from retifuse import RetifuseError
 from retifuse.networks.specs import StreamSpec
 from retifuse.networks.streams import Stream
 from retifuse.training.recipe import load_recipe
-from retifuse.training.schedules import learning_rate
 from retifuse.training.stages import build_network
 
 AT_RANDOM = {"streams.0.pretrained": False, "streams.1.pretrained": False}

@@ -8,22 +8,24 @@ import torch
 from drawing import bscan, fundus, oct_folders
 from hypothesis import given
 from hypothesis import strategies as st
+from retifuse.training.objective import label_loss
 from safetensors.torch import load_file
 
 import retifuse
 from retifuse import RetifuseError
 from retifuse.images.preprocess import preprocess
-from retifuse.training.feeding import Examples, epoch_order, training_batch
-from retifuse.training.objective import label_loss
+from retifuse.training.batches import TrainingData, epoch_order, training_batch
+from retifuse.training.fine_tuning import Start
 from retifuse.training.recipe import BUILT_IN, TrainingSettings, load_recipe
-from retifuse.training.start import Start
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 
 
 def examples_of(inputs, classes, targets):
     rows = np.arange(len(targets))
-    return Examples(inputs=inputs, classes=classes, targets=np.array(targets), train=rows, val=rows)
+    return TrainingData(
+        inputs=inputs, classes=classes, targets=np.array(targets), train=rows, val=rows
+    )
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -97,7 +99,7 @@ def test_going_on_keeps_the_streams_and_the_known_classes(shell, tmp_path):
     assert all(torch.allclose(new[key], old[key], atol=1e-6) for key in new if "streams" in key)
     metrics = retifuse.evaluate(
         data, tmp_path / "run"
-    ).metrics  # the old run's ledger was passed on
+    ).metrics  # the old run's record was passed on
     assert (metrics["notes"], metrics["n_seen_in_training"]) == ([], 0)
     with pytest.raises(RetifuseError, match="do not fit"):
         retifuse.train(data, tmp_path / "other", start_from=FORMAT_1, recipe="oct")

@@ -1,12 +1,15 @@
 """The commands. Each imports what it needs when it runs, so that the shell answers at once."""
 
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import retifuse
 from retifuse.cli import assessing, predicting, serving, training
 from retifuse.cli.display import show
+from retifuse.errors import RetifuseError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -14,6 +17,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
+
+
+class _Command(TyperCommand):
+    """Refuses an option that is repeated but takes one value, which would drop the others."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for option, count in Counter(given).items():
+            if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                raise RetifuseError(
+                    f"{option.opts[0]} takes one value, but is given {count} times. Keep one."
+                )
+        return super().parse_args(ctx, args)
 
 
 def _show_version(asked: bool) -> None:
@@ -41,4 +57,4 @@ for command in (
     predicting.info,
     serving.serve,
 ):
-    app.command()(command)
+    app.command(cls=_Command)(command)

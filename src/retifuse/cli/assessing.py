@@ -74,10 +74,13 @@ def calibrate(
     split: Annotated[
         str | None, typer.Option(help="train, val, test or all. By default val, else all but test.")
     ] = None,
+    missed_share: Annotated[
+        float | None, typer.Option(help="The share of the cases to refer that may be cleared.")
+    ] = None,
     error_rate: Annotated[
         float | None, typer.Option(help="The share of ok answers that may be wrong.")
     ] = None,
-    sensitivity: Annotated[float | None, typer.Option(help="For referable DR, as 0.9.")] = None,
+    sensitivity: Annotated[float | None, typer.Option(help="Of `referable`, as 0.9.")] = None,
     hold_out: Annotated[
         float,
         typer.Option(metavar="SHARE", help="Leave this share of the patients to evaluate on."),
@@ -91,6 +94,7 @@ def calibrate(
         model,
         output,
         split=split,
+        missed_share=missed_share,
         error_rate=error_rate,
         sensitivity=sensitivity,
         hold_out=hold_out,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from retifuse.datasets.auditing import Audit
-    from retifuse.inference.manifest import Manifest
+    from retifuse.models.manifest import Manifest
+    from retifuse.training.run import Run
 
 _FINDINGS_SHOWN = 5  # of each kind
 _FILES_SHOWN = 4
@@ -42,6 +43,8 @@ def audit_text(audit: Audit) -> str:
         for part, counts in {**audit.by_split, "all": audit.by_class}.items()
     ]
     lines = [table([["", *audit.by_class, "images", "patients"], *rows], align=">")]
+    for task, counts in list(audit.by_task.items())[1:]:
+        lines.append(f"{task}: " + ", ".join(f"{n} {name}" for name, n in counts.items()))
     for (severity, kind), group in groupby(audit.findings, lambda f: (f.severity, f.kind)):
         findings = list(group)
         lines.append(f"\n{severity}: {kind} ({len(findings)})")
@@ -60,7 +63,7 @@ def audit_text(audit: Audit) -> str:
 
 
 def metrics_text(metrics: Mapping[str, Any]) -> str:
-    from retifuse.evaluation.headlines import SCREENING, headlines
+    from retifuse.reports.wording import CLEARING, SCREENING, headlines, with_interval
 
     counts = (
         f"Split {metrics['split']}: {metrics['n']} {metrics['by']}s, of which "
@@ -70,21 +73,71 @@ def metrics_text(metrics: Mapping[str, Any]) -> str:
     classes = metrics["classes"]
     rows = [[name, *row] for name, row in zip(classes, metrics["confusion_matrix"], strict=True)]
     matrix = table([["truth \\ predicted", *classes], *rows], align=">")
-    parts = [counts, table(headlines(metrics).items()), matrix]
+    parts = [counts, table(headlines(metrics).items()), matrix, *_further_tasks(metrics)]
+    if metrics["screening"]:
+        parts.append(
+            "Actions: " + ", ".join(f"{n} {name}" for name, n in metrics["actions"].items())
+        )
     if (referrals := metrics["screening"]) and referrals["prevalence_is_stated"]:
         figures = table(headlines(referrals, SCREENING).items())
         parts.append(f"Screening at a prevalence of {referrals['prevalence']:.1%}:\n{figures}")
+    keys = [*(CLEARING if metrics["screening"] else ()), "accuracy"]
     for column, groups in metrics["breakdown"].items():
         lines = [
-            [value, g["n"], g["n_labelled"], headlines(g)["Accuracy"]]
+            [
+                value,
+                g["n"],
+                g["n_labelled"],
+                *(with_interval(g[k], g["intervals"][k]) for k in keys),
+            ]
             for value, g in groups.items()
         ]
-        parts.append(table([[column, "n", "labelled", "accuracy"], *lines]))
+        parts.append(table([[column, "n", "labelled", *keys], *lines]))
+    return "\n\n".join(parts)
+
+
+def _further_tasks(metrics: Mapping[str, Any]) -> Iterator[str]:
+    from retifuse.reports.wording import headlines, with_interval
+
+    for name, own in list(metrics["tasks"].items())[1:]:
+        if own["kind"] == "segmentation":
+            figures = {
+                f"Pixel AUPR, {lesion}": with_interval(
+                    scores["aupr"], own["intervals"]["per_class"][lesion]["aupr"]
+                )
+                for lesion, scores in own["per_class"].items()
+            }
+        else:
+            figures = headlines(own)
+        if own["n"]:
+            yield f"Task {name}, on {own['n']} with a label:\n{table(figures.items())}"
+
+
+def run_text(run: Run) -> str:
+    import retifuse
+    from retifuse.models.description import describe_outcomes
+    from retifuse.reports.wording import headlines
+
+    parts = [
+        table(
+            [
+                *describe_outcomes(retifuse.info(run)).items(),
+                ("Model", run.model),
+                ("Report", run.report),
+            ]
+        )
+    ]
+    if metrics := run.metrics():
+        figures = table(headlines(metrics).items())
+        parts[:0] = [
+            f"On the {metrics['n']} validation images:\n{figures}",
+            *_further_tasks(metrics),
+        ]
     return "\n\n".join(parts)
 
 
 def comparison_text(rows: Sequence[Mapping[str, Any]], verdict: Sequence[str]) -> str:
-    from retifuse.evaluation.headlines import with_interval
+    from retifuse.reports.wording import with_interval
 
     def scores(title: str, prefix: str) -> str:
         lines = [[title, "accuracy", "balanced accuracy", "difference from the full model", ""]]
@@ -95,11 +148,11 @@ def comparison_text(rows: Sequence[Mapping[str, Any]], verdict: Sequence[str]) -
             lines.append([row["variant"], *shares, gap, own["verdict"]])
         return table(lines)
 
-    outside = [scores("Outside set", "external_")] if "external_n" in rows[0] else []
-    return "\n\n".join([scores("Test split", ""), *outside, " ".join(verdict)])
+    external = [scores("ExternalSet set", "external_")] if "external_n" in rows[0] else []
+    return "\n\n".join([scores("Test split", ""), *external, " ".join(verdict)])
 
 
 def manifest_text(manifest: Manifest) -> str:
-    from retifuse.inference.description import describe_model
+    from retifuse.models.description import describe_model
 
     return table(describe_model(manifest).items())

@@ -18,9 +18,9 @@ DONE_WITH_FAULTS = 1
 MODEL_HELP = "oct, fundus, a run, or a model folder."
 
 Data = Annotated[
-    Path,
+    list[Path],
     typer.Argument(
-        metavar="DATA", help="Class folders, a label table, or a public data set as downloaded."
+        metavar="DATA...", help="Class folders, a label table, or a public data set as downloaded."
     ),
 ]
 Folder = Annotated[
@@ -36,8 +36,10 @@ Models = Annotated[
     ),
 ]
 By = Annotated[
-    Literal["image", "eye", "patient"],
-    typer.Option(help="Sum up by eye or by patient: the worst picture counts."),
+    Literal["image", "eye", "patient", "visit"],
+    typer.Option(
+        help="Sum up by eye, patient or visit: the worst picture of the latest visit counts."
+    ),
 ]
 Overlap = Annotated[
     Literal["exclude", "new-patients", "score"],
@@ -85,14 +87,32 @@ def shared(group: Callable[..., dict[str, Any]]) -> Callable[[Command], Command]
 @shared
 def reads_labels(
     class_map: _Map = None,
+    classes: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="The main task's scale, mildest first.")
+    ] = None,
+    refer_from: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="The mildest class that is referred.")
+    ] = None,
     image_column: _Column = None,
-    label_column: _Column = None,
+    label_column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="The labels' heading. Repeat it for further tasks.",
+            rich_help_panel="Label table",
+        ),
+    ] = None,
     patient_column: _OptionalColumn = None,
     eye_column: _OptionalColumn = None,
     split_column: _OptionalColumn = None,
 ) -> dict[str, Any]:
     columns = retifuse.Columns(image_column, label_column, patient_column, eye_column, split_column)
-    return {"class_map": parse_pairs("--map", class_map), "columns": columns}
+    return {
+        "class_map": parse_pairs("--map", class_map),
+        "classes": [name.strip() for name in classes.split(",")] if classes else (),
+        "refer_from": refer_from,
+        "columns": columns,
+    }
 
 
 @shared

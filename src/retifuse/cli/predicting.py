@@ -25,6 +25,14 @@ def predict(
     heatmaps: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write an overlay for each labelled image.")
     ] = None,
+    lesions: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write each image's lesion maps and outlines."),
+    ] = None,
+    name_pattern: Annotated[
+        str | None,
+        typer.Option(metavar="PATTERN", help="How paths give ids, as in '{patient}_{eye}'."),
+    ] = None,
     by: By = "image",
     dicom_reports: Annotated[
         Path | None,
@@ -42,6 +50,8 @@ def predict(
             models=models or (),
             by=by,
             heatmaps=heatmaps,
+            lesions=lesions,
+            name_pattern=name_pattern,
             dicom_reports=dicom_reports,
             ray=ray,
         )

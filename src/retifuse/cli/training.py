@@ -37,7 +37,7 @@ def train(
 ) -> None:
     """Audit, split, train, calibrate and export. The same command resumes an interrupted run."""
     run = retifuse.train(data, output, recipe=recipe, start_from=start_from, **options)
-    display.show(display.table([("Model", run.model), ("Report", run.report)]))
+    display.show(display.run_text(run))
     finish(with_faults=any(finding["kind"] == "unreadable" for finding in run.findings()))
 
 
@@ -52,10 +52,10 @@ def compare(
         list[str] | None, typer.Option(metavar="NAME", help="A timm backbone as a further row.")
     ] = None,
     external: Annotated[
-        Path | None, typer.Option(metavar="DATA", help="Score every row on this outside set, too.")
+        Path | None, typer.Option(metavar="DATA", help="Score every row on this external set, too.")
     ] = None,
     external_map: Annotated[
-        list[str] | None, typer.Option(metavar="FROM=TO", help="As --map, for the outside set.")
+        list[str] | None, typer.Option(metavar="FROM=TO", help="As --map, for the external set.")
     ] = None,
     seeds: Annotated[int, typer.Option(help="Repeat the training this many times.")] = 1,
     tune: Annotated[

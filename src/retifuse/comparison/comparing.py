@@ -7,30 +7,30 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 
 from retifuse.arrays import Floats
 from retifuse.comparison.cost import Costs, total
-from retifuse.comparison.outside import Outside
+from retifuse.comparison.external import ExternalSet
 from retifuse.comparison.scores import Truth, score_variants, vote
 from retifuse.comparison.trials import Stacked, Trials
 from retifuse.comparison.variants import Variant, list_variants, stream_pool
 from retifuse.comparison.verdict import verdict
 from retifuse.comparison.writing import write_comparison
-from retifuse.datasets.dataset import Dataset
 from retifuse.datasets.headings import Columns
-from retifuse.datasets.loader import load_dataset
+from retifuse.datasets.loader import Data
 from retifuse.errors import RetifuseError, readable
 from retifuse.files import StrPath, write_json
-from retifuse.networks.specs import StreamSpec
+from retifuse.networks.heads import NO_LABEL
+from retifuse.networks.network import Network
+from retifuse.networks.specs import FusionSpec, HeadSpec, StreamSpec
 from retifuse.networks.streams import Stream
 from retifuse.progress import log
-from retifuse.training.hardware import choose_hardware, pick_device
-from retifuse.training.memory import managing_memory
-from retifuse.training.preparation import describe_split, prepare, trainable
-from retifuse.training.recipe import Recipe, load_recipe, with_shortcuts
-from retifuse.training.run import Run, digest_data
-from retifuse.training.run_report import count_parts, count_patients
+from retifuse.tasks import classification_tasks, segmentation_task
+from retifuse.training.experiment import Experiment, LabelOptions, Prepared
+from retifuse.training.hardware import pick_device
+from retifuse.training.recipe import with_shortcuts
+from retifuse.training.run import TRIALS_FOLDER, digest_data
+from retifuse.training.run_report import split_sizes
 
 RESULT_FILE = "comparison.json"
 MOST_STREAMS = 5
@@ -44,7 +44,7 @@ class Comparison:
 
 
 def compare(
-    data: StrPath,
+    data: Data,
     output: StrPath,
     *,
     recipe: StrPath,
@@ -60,6 +60,8 @@ def compare(
     device: str | None = None,
     show_ids: bool = False,
     class_map: Mapping[str, str] | None = None,
+    classes: Sequence[str] = (),
+    refer_from: str | None = None,
     columns: Columns | None = None,
 ) -> Comparison:
     """Train the variants of a recipe on one split and score them on its test part; or resume that.
@@ -67,88 +69,94 @@ def compare(
     `against` names timm backbones for further rows, and `external` a data set to score every row
     on as well. Pretrained streams stay frozen unless `tune` is set. The rest is as in `train`.
     """
-    plan = load_recipe(recipe, with_shortcuts(overrides, epochs, seed)).model_copy(
-        update={"student": None}
+    labels = LabelOptions(
+        columns=columns or Columns(), class_map=class_map, classes=classes, refer_from=refer_from
     )
+    changes = with_shortcuts(overrides, epochs, seed) | {"student": None}
+    experiment = Experiment(data, output, recipe, changes, labels)
+    plan, run, tasks = experiment.recipe, experiment.run, experiment.dataset.tasks
     if seeds < 1 or len(plan.streams) > MOST_STREAMS:
         raise RetifuseError(f"compare takes 1 seed or more, and up to {MOST_STREAMS} streams.")
-    dataset, classes = trainable(load_dataset(data, columns), plan, class_map)
-    outside = Outside(external, classes, external_map or {}) if external else None
+    if not tune and (masks := segmentation_task(tasks)):
+        log.warning("The task %s is left out; --tune compares with and without it.", masks.name)
+        experiment.dataset = replace(experiment.dataset, tasks=classification_tasks(tasks))
+    other = ExternalSet(external, tasks[0], external_map or {}) if external else None
     pool = stream_pool(plan, [against] if isinstance(against, str) else against)
-    sets = [dataset, *([outside.dataset] if outside else [])]
-    identity = json.dumps([[digest_data(one.samples) for one in sets], against, seeds, tune])
-    run, where, folder = Run(Path(output)), pick_device(device), Path(weights) if weights else None
-    run.check_is_ours(plan, identity)
-    result = run.folder / RESULT_FILE
+    digests = [experiment.identity, *([digest_data(other.dataset.cases)] if other else [])]
+    mapping = [sorted(external_map.items())] if external_map else []
+    experiment.identity = json.dumps([digests, against, seeds, tune, *mapping])
+    where, result = pick_device(device), run.folder / RESULT_FILE
+    run.check_is_ours(plan, experiment.identity)
     if result.exists():
         log.info("%s is already finished", run.folder)
     else:
+        folder = Path(weights) if weights else None
         plain = [spec.model_copy(update={"attention": False}) for spec in pool]
         streams = [Stream(spec, plan.preprocessing.shape[:2], folder) for spec in plain]
-        study = _Study(plan, pool, streams, folder, where, seeds, tune, show_ids)
-        with run.claimed(plan, identity):
+        study = _Study(pool, streams, folder, seeds, tune, show_ids)
+        with experiment.claimed():
             if not result.exists():  # by another command, meanwhile
-                write_json(result, asdict(_carry_out(study, run, dataset, classes, outside)))
+                first = Network(streams[:1], FusionSpec(), HeadSpec(), tasks[:1])
+                with experiment.prepared(where, first) as prepared:
+                    write_json(result, asdict(_carry_out(study, experiment, prepared, other)))
     run.drop_checkpoint()
     with readable(result, "Delete it, and repeat the command to compare anew."):
         return Comparison(**json.loads(result.read_bytes()))
 
 
 class _Study(NamedTuple):
-    recipe: Recipe
     pool: Sequence[StreamSpec]
     streams: Sequence[Stream]
     weights: Path | None
-    device: torch.device
     seeds: int
     tune: bool
     show_ids: bool
 
 
 def _carry_out(
-    study: _Study, run: Run, dataset: Dataset, classes: tuple[str, ...], outside: Outside | None
+    study: _Study, experiment: Experiment, prepared: Prepared, external: ExternalSet | None
 ) -> Comparison:
-    recipe, pool, streams = study.recipe, study.pool, study.streams
-    examples, ledger = prepare(run, dataset, classes, recipe)
-    notes, test = describe_split(run, ledger, recipe), np.flatnonzero(ledger.splits == "test")
+    recipe, run, dataset = experiment.recipe, experiment.run, experiment.dataset
+    data, record, main = prepared.data, prepared.record, dataset.tasks[0]
+    scored = test = np.flatnonzero((record.splits == "test") & (data.labels[:, 0] != NO_LABEL))
     if not len(test):
         raise RetifuseError(
             f"{dataset.source} has no test split to compare on. Mark some rows as test, or have "
             "it split anew with --split-column none."
         )
-    parts, scored = count_parts(examples, ledger), test
     truth = Truth(
-        classes=classes,
-        targets=examples.targets[test],
-        groups=ledger.groups(test),
-        merging=np.eye(len(classes)),
+        task=main,
+        targets=data.labels[test, 0],
+        groups=record.groups(test),
+        merging=np.eye(len(main.classes)),
     )
-    if outside:
-        cache = run.checkpoint / "outside.npy"
-        images, usable, outside_truth = outside.prepare(cache, recipe.preprocessing, ledger, notes)
-        scored = np.r_[test, len(examples.inputs) + usable]
-        examples = replace(examples, inputs=cast(Any, Stacked(examples.inputs, images)))
+    if external:
+        folder = run.checkpoint / "external"
+        images, usable, external_truth = external.prepare(
+            folder, recipe.preprocessing, record, prepared.notes
+        )
+        scored = np.r_[test, len(data.inputs) + usable]
+        data = replace(data, inputs=cast(Any, Stacked(data.inputs, images)))
     trials = Trials(
         recipe=recipe,
-        pool=pool,
-        streams=streams,
-        examples=examples,
+        pool=study.pool,
+        streams=study.streams,
+        data=data,
         scored=scored,
-        hardware=choose_hardware(study.device, recipe.training.precision, streams[0], examples),
+        hardware=prepared.hardware,
         weights=study.weights,
         tune=study.tune,
-        folder=run.checkpoint,
+        folder=run.checkpoint / TRIALS_FOLDER,
     )
-    cnns = [at for at in range(len(recipe.streams)) if streams[at].is_convolutional]
-    variants = list_variants(recipe, pool, cnns)
-    with managing_memory():
-        answers = _answers(trials, variants, study.seeds)
-        rows = _described(variants, Costs(recipe, pool, streams, len(classes)))
-    own = answers[:, :, : len(test)]
+    cnns = [at for at in range(len(recipe.streams)) if study.streams[at].is_convolutional]
+    variants = list_variants(recipe, study.pool, cnns, segmentation_task(data.tasks))
+    probabilities = _probabilities(trials, variants, study.seeds)
+    rows = _described(variants, Costs(recipe, study.pool, study.streams, data.tasks))
+    own = probabilities[:, :, : len(test)]
     for row, figures in zip(rows, score_variants(own, truth), strict=True):
         row |= figures
-    if outside:
-        theirs = score_variants(answers[:, :, len(test) :], outside_truth)
+    if external:
+        theirs = score_variants(probabilities[:, :, len(test) :], external_truth)
         for row, figures in zip(rows, theirs, strict=True):
             row |= {f"external_{key}": value for key, value in figures.items()}
     findings = run.findings()
@@ -156,32 +164,31 @@ def _carry_out(
         run.folder,
         rows,
         own[:, 0].argmax(axis=-1),
-        [dataset.samples[at] for at in test],
+        [dataset.cases[at] for at in test],
         recipe,
         findings,
-        classes=classes,
-        parts=parts,
-        patients=count_patients(ledger),
-        notes=notes,
+        classes=main.classes,
+        notes=prepared.notes,
         tune=study.tune,
         seeds=study.seeds,
         show_ids=study.show_ids,
+        **split_sizes(prepared),
     )
     unreadable = sum(finding["kind"] == "unreadable" for finding in findings)
     return Comparison(rows=rows, verdict=verdict(rows), n_unreadable=unreadable)
 
 
-def _answers(trials: Trials, variants: Sequence[Variant], seeds: int) -> Floats:
+def _probabilities(trials: Trials, variants: Sequence[Variant], seeds: int) -> Floats:
     """By variant, seed, image and class."""
-    first, answers = trials.recipe.training.seed, dict[Variant, Floats]()
+    first, results = trials.recipe.training.seed, dict[Variant, Floats]()
     for number, variant in enumerate(variants):
         log.info("Variant %d of %d: %s", number + 1, len(variants), variant.name)
         if variant.kind == "vote":
-            answers[variant] = vote([answers[voter] for voter in _voters(variants)])
+            results[variant] = vote([results[voter] for voter in _voters(variants)])
         else:
             by_seed = [trials.probabilities(number, variant, first + at) for at in range(seeds)]
-            answers[variant] = np.array(by_seed)
-    return np.array(list(answers.values()))
+            results[variant] = np.array(by_seed)
+    return np.array(list(results.values()))
 
 
 def _voters(variants: Sequence[Variant]) -> list[Variant]:

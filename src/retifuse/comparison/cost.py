@@ -12,9 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from retifuse.comparison.variants import Variant
 from retifuse.networks.layers import MapAttention
-from retifuse.networks.network import fusion_and_head
+from retifuse.networks.network import Network
 from retifuse.networks.specs import StreamSpec
 from retifuse.networks.streams import Stream
+from retifuse.tasks import Task
+from retifuse.training.frozen import CachedStreams
 from retifuse.training.recipe import Recipe
 
 BATCH = 8
@@ -34,10 +36,14 @@ def total(costs: Sequence[Cost]) -> Cost:
 
 class Costs:
     def __init__(
-        self, recipe: Recipe, pool: Sequence[StreamSpec], streams: Sequence[Stream], classes: int
+        self,
+        recipe: Recipe,
+        pool: Sequence[StreamSpec],
+        streams: Sequence[Stream],
+        tasks: Sequence[Task],
     ) -> None:
-        self._recipe, self._pool, self._streams, self._classes = recipe, pool, streams, classes
-        images = torch.zeros(BATCH, *recipe.preprocessing.shape, dtype=torch.uint8)
+        self._recipe, self._pool, self._streams, self._tasks = recipe, pool, streams, tasks
+        self._images = images = torch.zeros(BATCH, *recipe.preprocessing.shape, dtype=torch.uint8)
         self._of_streams = [measure(stream, images) for stream in streams]
 
     def of(self, variant: Variant) -> Cost:
@@ -46,9 +52,12 @@ class Costs:
             if spec.attention:
                 shape = self._streams[at].map_shape
                 parts.append(measure(MapAttention(shape[0]), torch.zeros(BATCH, *shape)))
-        width = sum(self._streams[at].width for at in variant.streams)
-        top = fusion_and_head(width, variant.fusion, self._recipe.head, self._classes)
-        return total([*parts, measure(nn.Sequential(*top), torch.zeros(BATCH, width))])
+        streams = [self._streams[at] for at in variant.streams]
+        network = Network(streams, variant.fusion, self._recipe.head, variant.tasks(self._tasks))
+        if network.segmentation:  # it works on a stream's inner maps, so the two are measured whole
+            return total([*parts[len(streams) :], measure(network, self._images)])
+        top = network.with_streams(CachedStreams(streams, [None] * len(streams), normalise=False))
+        return total([*parts, measure(top, torch.zeros(BATCH, sum(network.widths)))])
 
 
 def measure(module: nn.Module, batch: Tensor) -> Cost:

@@ -8,21 +8,22 @@ from typing import Any
 import numpy as np
 
 from retifuse.arrays import Floats, Indices
-from retifuse.evaluation.intervals import RESAMPLES, resampled_weights
-from retifuse.evaluation.metrics import Key, Scorer
+from retifuse.scoring.intervals import RESAMPLES, resampled_weights
+from retifuse.scoring.metrics import Key, Scorer
+from retifuse.tasks import Task
 
 Rows = Sequence[Mapping[str, Any]]  # as in comparison.csv
 
 REFERENCE = "reference"
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
-_OVERALL = """accuracy macro_f1 macro_auc quadratic_kappa macro_precision
+_OVERALL = """accuracy macro_f1 macro_auc quadratic_kappa referable_auc macro_precision
 weighted_precision weighted_recall weighted_f1""".split()
 _BY_CLASS = ("precision", "recall", "f1")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Truth:
-    classes: tuple[str, ...]
+    task: Task
     targets: Indices
     groups: Indices
     merging: Floats  # from the trained classes to these
@@ -81,8 +82,8 @@ def _paired(
 
 
 def _other_figures(by_seed: Floats, truth: Truth) -> dict[str, object]:
-    scores = [Scorer(truth.classes, truth.targets, one).score() for one in by_seed]
+    scores = [Scorer(truth.task, truth.targets, one).score() for one in by_seed]
     keys = {name: Key(name) for name in _OVERALL if Key(name) in scores[0]}
-    keys |= {f"{name}_{of}": Key(name, of) for of in truth.classes for name in _BY_CLASS}
+    keys |= {f"{name}_{of}": Key(name, of) for of in truth.task.classes for name in _BY_CLASS}
     means = {column: float(np.mean([one[key] for one in scores])) for column, key in keys.items()}
     return {"n": len(truth.targets)} | {k: None if math.isnan(v) else v for k, v in means.items()}

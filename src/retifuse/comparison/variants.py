@@ -9,9 +9,10 @@ from pydantic import ValidationError
 
 from retifuse.errors import RetifuseError
 from retifuse.networks.specs import FusionSpec, StreamSpec
+from retifuse.tasks import Task, classification_tasks
 from retifuse.training.recipe import Recipe
 
-Kind = Literal["full", "subset", "fusion", "attention", "vote", "comparator"]
+Kind = Literal["full", "subset", "fusion", "attention", "vote", "segmentation", "comparator"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Variant:
             for at in self.streams
         )
 
+    def tasks(self, tasks: Sequence[Task]) -> Sequence[Task]:
+        """Only the recipe's first stream carries a segmentation task."""
+        has_masks = self.kind != "segmentation" and self.streams[0] == 0
+        return tasks if has_masks else classification_tasks(tasks)
+
     def recipe(self, base: Recipe, pool: Sequence[StreamSpec]) -> Recipe:
         return base.model_copy(update={"streams": self.specs(pool), "fusion": self.fusion})
 
@@ -41,7 +47,9 @@ def stream_pool(recipe: Recipe, against: Sequence[str]) -> list[StreamSpec]:
     return [*recipe.streams, *dict.fromkeys(others)]
 
 
-def list_variants(recipe: Recipe, pool: Sequence[StreamSpec], cnns: Sequence[int]) -> list[Variant]:
+def list_variants(
+    recipe: Recipe, pool: Sequence[StreamSpec], cnns: Sequence[int], masks: Task | None = None
+) -> list[Variant]:
     """The full model comes first. `cnns` are the recipe's convolutional streams."""
     names, own = _short_names(pool), tuple(range(len(recipe.streams)))
 
@@ -65,6 +73,9 @@ def list_variants(recipe: Recipe, pool: Sequence[StreamSpec], cnns: Sequence[int
     ]
     if len(own) > 1:
         variants.append(Variant("majority vote", "vote", own, recipe.fusion))
+    if masks:
+        name = f"{named(own)}, without {masks.name}"
+        variants.append(Variant(name, "segmentation", own, recipe.fusion))
     others = range(len(own), len(pool))
     return variants + [Variant(names[at], "comparator", (at,), recipe.fusion) for at in others]
 

@@ -15,7 +15,7 @@ def verdict(rows: Rows) -> list[str]:
     sentences.append(_tally(others))
     if "external_n" in full:
         sentences.append(
-            f"On the {full['external_n']} outside images it reaches "
+            f"On the {full['external_n']} external images it reaches "
             f"{full['external_balanced_accuracy']:.1%}."
         )
         sentences += _about_fusion(rows, "external_")

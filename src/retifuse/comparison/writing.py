@@ -1,31 +1,32 @@
-"""The tables and the report of a comparison."""
+"""The tables, plots and report of a comparison."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from retifuse.arrays import Indices
-from retifuse.comparison import plots
 from retifuse.comparison.cost import BATCH
-from retifuse.comparison.scores import Rows
+from retifuse.comparison.scores import BETTER, WORSE, Rows
 from retifuse.comparison.verdict import verdict
-from retifuse.datasets.dataset import Sample
-from retifuse.evaluation.gallery import Exhibit, picture_of, preprocessing_stages
-from retifuse.evaluation.plots import confusion_matrix
-from retifuse.evaluation.report import Findings, Report, confusion_rows
+from retifuse.datasets.dataset import Case
+from retifuse.reports.gallery import Illustration, picture_of, preprocessing_stages
+from retifuse.reports.plots import confusion_matrix
+from retifuse.reports.report import Findings, Report, confusion_rows
 from retifuse.spreadsheets import write_table
 from retifuse.training.recipe import Recipe
 
 _SAMPLES_SHOWN = 8
+_COLOURS = {BETTER: "#14703c", WORSE: "#b3261e"}
 
 
 def write_comparison(
     folder: Path,
     rows: Rows,
     labels: Indices,
-    samples: Sequence[Sample],
+    cases: Sequence[Case],
     recipe: Recipe,
     findings: Findings,
     *,
@@ -33,18 +34,18 @@ def write_comparison(
     show_ids: bool,
     **content: object,
 ) -> None:
-    """`labels` are the first seed's, by variant and sample."""
+    """`labels` are the first seed's, by variant and case."""
     write_table(folder / "comparison.csv", rows)
     report, names = Report(folder), [row["variant"] for row in rows]
     by_sample = [
-        {"file": sample.name, "truth": sample.label}
+        {"file": case.name, "truth": case.label}
         | {name: classes[label] for name, label in zip(names, answers, strict=True)}
-        for sample, answers in zip(samples, labels.T.tolist(), strict=True)
+        for case, answers in zip(cases, labels.T.tolist(), strict=True)
     ]
     write_table(folder / "by_sample.csv", by_sample)
-    report.add_figure("differences", plots.differences(rows))
-    report.add_figure("cost", plots.cost(rows))
-    truth = np.array([classes.index(sample.label) for sample in samples])
+    report.add_figure("differences", _differences_plot(rows))
+    report.add_figure("cost", _cost_plot(rows))
+    truth = np.array([classes.index(case.label) for case in cases])
     matrices = np.zeros((len(rows), len(classes), len(classes)), int)
     np.add.at(matrices, (np.arange(len(rows))[:, np.newaxis], truth, labels), 1)
     for number, matrix in enumerate(matrices.tolist(), 1):
@@ -58,10 +59,10 @@ def write_comparison(
     report.add_table("confusion", cells)
     disputed = []
     for at in _disputed(labels == truth, truth):
-        pixels = picture_of(samples[at], recipe.preprocessing.modality, show_ids=show_ids)
-        name = samples[at].name if show_ids else f"Row {at + 2}"
+        pixels = picture_of(cases[at], recipe.preprocessing.modality, show_ids=show_ids)
+        name = cases[at].name if show_ids else f"Row {at + 2}"
         if pixels is not None:
-            disputed.append((Exhibit(pixels, name), by_sample[at]))
+            disputed.append((Illustration(pixels, name), by_sample[at]))
     report.render(
         "comparison.html",
         findings,
@@ -70,7 +71,7 @@ def write_comparison(
         recipe=recipe,
         classes=classes,
         disputed=disputed,
-        stages=preprocessing_stages(samples[:20], recipe.preprocessing, show_ids=show_ids),
+        stages=preprocessing_stages(cases[:20], recipe.preprocessing, show_ids=show_ids),
         show_ids=show_ids,
         batch=BATCH,
         **content,
@@ -78,7 +79,7 @@ def write_comparison(
 
 
 def _disputed(is_right: np.ndarray, truth: Indices) -> Iterator[int]:
-    """The samples on which the variants disagree most, from each class in turn."""
+    """The cases on which the variants disagree most, from each class in turn."""
     discord = is_right.var(axis=0)
     order = [at for at in np.argsort(-discord, kind="stable").tolist() if discord[at]]
     turns: Counter[int] = Counter()
@@ -89,3 +90,35 @@ def _disputed(is_right: np.ndarray, truth: Indices) -> Iterator[int]:
     yield from sorted(
         sorted(order, key=turn_of.__getitem__)[:_SAMPLES_SHOWN], key=truth.__getitem__
     )
+
+
+def _differences_plot(rows: Rows) -> Figure:
+    sets = {"": "Test split"} | (
+        {"external_": "ExternalSet set"} if "external_n" in rows[0] else {}
+    )
+    figure = Figure(figsize=(9.5, 1.2 + 0.3 * len(rows)), layout="constrained")
+    grid = figure.subplots(1, len(sets), squeeze=False, sharey=True)[0]
+    for axes, (prefix, title) in zip(grid, sets.items(), strict=True):
+        axes.axvline(0, color="grey", linewidth=0.8)
+        for at, row in enumerate(rows):
+            colour = _COLOURS.get(row[f"{prefix}verdict"], "#4d5866")
+            gap, *ends = (100 * row[f"{prefix}difference{end}"] for end in ("", "_low", "_high"))
+            axes.hlines(at, *ends, color=colour)
+            axes.plot(gap, at, "o", color=colour)
+        axes.set_title(title, fontsize=10)
+        axes.set_xlabel("Difference (points)")
+    grid[0].set_yticks(range(len(rows)), [f"{n}. {r['variant']}" for n, r in enumerate(rows, 1)])
+    grid[0].invert_yaxis()
+    return figure
+
+
+def _cost_plot(rows: Rows) -> Figure:
+    figure = Figure(figsize=(4.6, 3.9), layout="constrained")
+    axes = figure.subplots()
+    for number, row in enumerate(rows, 1):
+        place = row["macs"] / 1e9, row["balanced_accuracy"]
+        axes.plot(*place, "o", color="C1" if number == 1 else "C0", zorder=3 if number == 1 else 2)
+        shift = (5, 1) if number % 2 else (-6 - 5 * len(str(number)), 1)
+        axes.annotate(str(number), place, shift, textcoords="offset points", fontsize=8)
+    axes.set(xlabel="Multiply-accumulates (billions)", ylabel="Balanced accuracy", xlim=(0, None))
+    return figure

@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 from retifuse.arrays import Indices
-from retifuse.datasets.classes import DR_GRADES
-from retifuse.datasets.dataset import SPLITS, Dataset, Sample
+from retifuse.datasets.dataset import SPLITS, Case, Dataset
 from retifuse.datasets.duplicates import copy_groups
+from retifuse.datasets.groups import count_patients, inseparable_groups
 from retifuse.datasets.headings import Columns
-from retifuse.datasets.kinship import inseparable_groups
-from retifuse.datasets.labels import ClassMap, derive_classes
-from retifuse.datasets.loader import load_dataset
+from retifuse.datasets.index import DatasetIndex, index_cases
+from retifuse.datasets.labels import ClassMap, derive_tasks, task_specs
+from retifuse.datasets.loader import Data, load_dataset
 from retifuse.datasets.shortcuts import describe_shortcuts
-from retifuse.datasets.survey import Survey, survey
-from retifuse.files import StrPath, claimed_name, write_json
+from retifuse.errors import RetifuseError
+from retifuse.files import StrPath, claimed_name, has_json_keys, write_json
 from retifuse.images.scan import patient_key
+from retifuse.presets import DR_GRADES
+from retifuse.tasks import Task, classification_tasks
 
 IMBALANCE = 3  # the largest class is this many times the smallest
 
@@ -37,7 +39,9 @@ class Audit:
     n: int
     n_patients: int
     n_without_patient: int
-    by_class: dict[str, int]
+    by_class: dict[str, int]  # of the main task
+    by_task: dict[str, dict[str, int]]  # then by class
+    by_source: dict[str, int]
     by_split: dict[str, dict[str, int]]  # then by class
     patients_by_split: dict[str, int]
     by_patient: dict[str, int]
@@ -52,117 +56,130 @@ class Audit:
 
 
 def audit(
-    data: StrPath,
+    data: Data,
     output: StrPath | None = None,
     *,
     columns: Columns | None = None,
     class_map: Mapping[str, str] | None = None,
+    classes: Sequence[str] = (),
+    refer_from: str | None = None,
 ) -> Audit:
     """Read every image of `data`, and write the result as JSON to `output` if that is given."""
-    dataset, classes = derive_classes(load_dataset(data, columns), ClassMap(class_map), DR_GRADES)
+    if output and Path(output).exists() and not has_json_keys(Path(output), ["findings", "layout"]):
+        raise RetifuseError(f"{output} is no earlier audit, and would be lost. Choose another -o.")
+    specs = task_specs((), columns.labels if columns else (), classes, refer_from)
+    dataset = load_dataset(data, columns, specs)
+    dataset = derive_tasks(dataset, specs, ClassMap(class_map), DR_GRADES)
     with claimed_name(Path(output)) if output else nullcontext():
-        seen = survey(dataset.samples)
-        result = audit_survey(dataset, classes, seen, copy_groups(seen.appearances))
+        index = index_cases(dataset.cases)
+        result = audit_index(dataset, index, copy_groups(index.hashes))
         if output:
             write_json(Path(output), result.as_dict())
     return result
 
 
-def audit_survey(dataset: Dataset, classes: Sequence[str], seen: Survey, copies: Indices) -> Audit:
-    samples = seen.samples
-    patients = [sample.patient for sample in samples]
-    in_split = {name: own for name in SPLITS if (own := [s for s in samples if s.split == name])}
-    by_class = _count_classes(samples, classes)
-    shortcuts = describe_shortcuts(seen, inseparable_groups(patients, copies))
+def audit_index(dataset: Dataset, index: DatasetIndex, copies: Indices) -> Audit:
+    cases, patients, tasks = index.cases, index.patients, classification_tasks(dataset.tasks)
+    in_split = {name: own for name in SPLITS if (own := [c for c in cases if c.split == name])}
+    groups = inseparable_groups(patients, copies)
+    by_task = {task.name: _count_classes(cases, task) for task in tasks}
     findings = [
-        *_unusable(dataset, seen),
-        *_copies(seen, copies),
-        *_crossing_patients(samples),
-        *(Finding("shortcut", "warning", [], message) for message in shortcuts),
-        *_unknown_patients(samples),
-        *_similar_patients(samples),
-        *_imbalance(by_class),
+        *_unusable(dataset, index),
+        *_copies(index, copies, tasks),
+        *_crossing_patients(cases),
+        *_unknown_patients(cases),
+        *_similar_patients(cases),
     ]
+    for at, task in enumerate(tasks):
+        lead = f"For {task.name}: " if at else ""
+        warnings = [("shortcut", text) for text in describe_shortcuts(index, groups, task.name)]
+        warnings += [("imbalance", text) for text in _imbalance(by_task[task.name])]
+        findings += [Finding(kind, "warning", [], lead + text) for kind, text in warnings]
+    spellings = {patient_key(patient): patient for patient in reversed(patients)}
     return Audit(
         layout=dataset.layout,
-        n=len(samples),
-        n_patients=len(set(patients) - {""}),
+        n=len(cases),
+        n_patients=count_patients(patients),
         n_without_patient=patients.count(""),
-        by_class=by_class,
-        by_split={name: _count_classes(own, classes) for name, own in in_split.items()},
+        by_class=by_task[tasks[0].name],
+        by_task=by_task,
+        by_source=dict(Counter(case.source for case in cases)),
+        by_split={name: _count_classes(own, tasks[0]) for name, own in in_split.items()},
         patients_by_split={
-            name: len({sample.patient for sample in own} - {""}) for name, own in in_split.items()
+            name: count_patients(case.patient for case in own) for name, own in in_split.items()
         },
-        by_patient=dict(Counter(filter(None, patients)).most_common()),
+        by_patient=dict(Counter(spellings[patient_key(p)] for p in patients if p).most_common()),
         findings=sorted(findings, key=lambda finding: (finding.severity, finding.kind)),
     )
 
 
-def _count_classes(samples: list[Sample], classes: Sequence[str]) -> dict[str, int]:
-    counts = Counter(sample.label for sample in samples)
-    return {name: counts[name] for name in classes}
+def _count_classes(cases: list[Case], task: Task) -> dict[str, int]:
+    counts = Counter(case.targets.get(task.name) for case in cases)
+    return {name: counts[name] for name in task.classes}
 
 
-def _unusable(dataset: Dataset, seen: Survey) -> Iterator[Finding]:
+def _unusable(dataset: Dataset, index: DatasetIndex) -> Iterator[Finding]:
     for problem in dataset.problems:
         kind = "unreadable" if problem.kind == "missing_file" else problem.kind
         files = [problem.file] if problem.file else []
         yield Finding(kind, "warning" if kind == "empty_class" else "fault", files, problem.message)
-    for sample, facts in zip(seen.samples, seen.facts, strict=True):
+    for case, facts in zip(index.cases, index.facts, strict=True):
         if facts.error:
-            row = f" ({sample.row})" if sample.row else ""
-            message = f"{sample.name}{row}: {facts.error}"
-            yield Finding("unreadable", "fault", [sample.name], message)
+            row = f" ({case.row})" if case.row else ""
+            message = f"{case.name}{row}: {facts.error}"
+            yield Finding("unreadable", "fault", [case.name], message)
 
 
-def _copies(seen: Survey, copies: Indices) -> Iterator[Finding]:
+def _copies(index: DatasetIndex, copies: Indices, tasks: Sequence[Task]) -> Iterator[Finding]:
     for members in _shared(copies.tolist()).values():
-        samples = [seen.samples[index] for index in members]
-        files = [sample.name for sample in samples]
-        is_exact = len({seen.appearances.digests[index].tobytes() for index in members}) == 1
+        cases = [index.cases[at] for at in members]
+        files = [case.name for case in cases]
+        is_exact = len({index.hashes.digests[at].tobytes() for at in members}) == 1
         what = f"{len(files)} {'exact' if is_exact else 'near'} copies"
-        labels, splits = [s.label for s in samples], [s.split for s in samples]
-        if len(set(labels)) > 1:
-            message = f"{what} have different labels ({', '.join(labels)}); grade them again"
+        splits = [case.split for case in cases]
+        by_task = [[one for case in cases if (one := case.targets.get(t.name))] for t in tasks]
+        conflicts = [", ".join(labels) for labels in by_task if len(set(labels)) > 1]
+        if conflicts:
+            message = f"{what} have different labels ({'; '.join(conflicts)}); grade them again"
             yield Finding("label_conflict", "fault", files, message)
         if len(set(splits)) > 1:
             message = f"{what} lie in different splits ({', '.join(splits)}); keep one"
             yield Finding("duplicate_across_splits", "fault", files, message)
-        if len(set(labels)) == len(set(splits)) == 1:
-            yield Finding("duplicate", "warning", files, f"{what} of one {labels[0]} image")
+        elif not conflicts:
+            yield Finding("duplicate", "warning", files, f"{what} of one image")
 
 
-def _crossing_patients(samples: list[Sample]) -> Iterator[Finding]:
-    for patient, members in _shared(sample.patient for sample in samples).items():
-        splits = Counter(samples[index].split for index in members)
+def _crossing_patients(cases: list[Case]) -> Iterator[Finding]:
+    for patient, members in _shared(patient_key(case.patient) for case in cases).items():
+        splits = Counter(cases[index].split for index in members)
         if patient and len(splits) > 1:
             spread = ", ".join(f"{splits[name]} in {name}" for name in SPLITS if name in splits)
-            message = f"patient {patient} has images in several splits ({spread}); keep to one"
-            files = [samples[index].name for index in members]
+            ids = " or ".join(sorted({cases[at].patient for at in members}))
+            message = f"patient {ids} has images in several splits ({spread}); keep to one"
+            files = [cases[index].name for index in members]
             yield Finding("patient_across_splits", "fault", files, message)
 
 
-def _unknown_patients(samples: list[Sample]) -> Iterator[Finding]:
-    files = [sample.name for sample in samples if not sample.patient]
-    if 0 < len(files) < len(samples):
+def _unknown_patients(cases: list[Case]) -> Iterator[Finding]:
+    files = [case.name for case in cases if not case.patient]
+    if 0 < len(files) < len(cases):
         message = f"{len(files)} images have no patient id, so each counts as a patient of its own"
         yield Finding("unknown_patient", "warning", files, f"{message}; fill in those you know")
 
 
-def _similar_patients(samples: list[Sample]) -> Iterator[Finding]:
-    for members in _shared(patient_key(sample.patient) for sample in samples).values():
-        if len(ids := sorted({samples[index].patient for index in members})) > 1:
+def _similar_patients(cases: list[Case]) -> Iterator[Finding]:
+    for members in _shared(patient_key(case.patient) for case in cases).values():
+        if len(ids := sorted({cases[at].patient.upper() for at in members})) > 1:
             message = f"{' and '.join(ids)} may be one patient, and are kept in one split"
-            files = [samples[index].name for index in members]
+            files = [cases[index].name for index in members]
             yield Finding("similar_patients", "warning", files, f"{message}; use one spelling")
 
 
-def _imbalance(by_class: dict[str, int]) -> Iterator[Finding]:
+def _imbalance(by_class: dict[str, int]) -> Iterator[str]:
     ranked = sorted((count, name) for name, count in by_class.items() if count)
     if ranked and ranked[-1][0] >= IMBALANCE * ranked[0][0]:
         (few, rare), (many, common) = ranked[0], ranked[-1]
-        message = f"{common} has {many} images and {rare} has {few}; judge by balanced accuracy"
-        yield Finding("imbalance", "warning", [], message)
+        yield f"{common} has {many} images and {rare} has {few}; judge by balanced accuracy"
 
 
 def _shared(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:

@@ -1,12 +1,15 @@
 """Labelled images, as a folder or a table lists them."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from retifuse.errors import RetifuseError
+from retifuse.images.names import identify
+from retifuse.images.scan import Scan
+from retifuse.tasks import NOT_ASSESSED, Task
 
 SPLITS = ("train", "val", "test")
 _SPLIT_SPELLINGS = {
@@ -20,16 +23,48 @@ ProblemKind = Literal["missing_file", "unknown_label", "empty_class", "bad_row"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Sample:
-    path: Path
-    name: str  # the path within the data set, for reports
-    label: str
+class Case:
+    """An image, or a frame of one, with whose eye it shows and what is known to be true of it."""
+
+    name: str  # as reports and rows show it
+    path: Path = Path()
+    frame: int | str | None = None  # from 1, or `all` for a volume; None for a single picture
     patient: str = ""
+    issuer: str = ""  # of the patient's id
     eye: str = ""
+    date: str = ""  # as YYYYMMDD
+    born: str = ""  # as in a `Scan`
+    # A label for each task, the main one first, and a path under each mask column.
+    targets: Mapping[str, str] = field(default_factory=dict)
     split: str = ""
+    source: str = ""  # the data set
     others: tuple[str, ...] = ()  # the cells of the further columns that were asked for
     stand_in: str = ""  # for the patient id, if neither table nor file has one
     row: str = ""  # where a table lists it, as in "labels.csv row 12"
+
+    @property
+    def label(self) -> str:
+        """Of the main task."""
+        return next(iter(self.targets.values()), NOT_ASSESSED)
+
+    def identity(self) -> dict[str, Any]:
+        """The fields that a prediction needs, for JSON."""
+        names = ("name", "frame", "patient", "issuer", "eye", "date", "born")
+        return {name: getattr(self, name) for name in names}
+
+    def with_identity(self, scan: Scan) -> Self:
+        """What the user said comes first, then the file's header, then its path."""
+        named = identify(self.name)
+        return replace(
+            self,
+            patient=self.patient
+            or (scan.patient if scan.has_header else named.patient)
+            or self.stand_in,
+            issuer=self.issuer or ("" if self.patient else scan.issuer),
+            eye=self.eye or scan.eye or named.eye,
+            date=self.date or scan.date or named.date,
+            born=scan.born,
+        )
 
     @property
     def place(self) -> str:
@@ -46,19 +81,22 @@ class Problem:
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
-    source: Path
+    source: Path | str
     layout: str
-    samples: list[Sample]
-    missing: list[Sample] = field(default_factory=list)  # listed, but not on disk
+    cases: list[Case]
+    missing: list[Case] = field(default_factory=list)  # listed, but not on disk
     problems: list[Problem] = field(default_factory=list)
     class_map: dict[str, str] = field(default_factory=dict)  # already applied to the labels
-    graded: bool = False  # the layout guarantees that labels are DR grades
+    graded: bool = False  # the layout guarantees that the main labels are DR grades
+    grades_another_finding: bool = False  # their heading says that they are not
+    columns: list[str] = field(default_factory=list)  # the headings of its tables
+    tasks: tuple[Task, ...] = ()  # once the labels have become classes
 
     def without_split(self) -> Self:
         return replace(
             self,
-            samples=[replace(sample, split="") for sample in self.samples],
-            missing=[replace(sample, split="") for sample in self.missing],
+            cases=[replace(case, split="") for case in self.cases],
+            missing=[replace(case, split="") for case in self.missing],
             problems=[replace(problem, split="") for problem in self.problems],
         )
 

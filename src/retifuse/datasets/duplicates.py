@@ -28,7 +28,7 @@ _CHUNK = 4096
 
 
 @dataclass(frozen=True)
-class Appearances:
+class ImageHashes:
     """What images look like, a row for each. An unread image has only zeros."""
 
     digests: NDArray[np.uint8]  # of the decoded pixels
@@ -44,7 +44,7 @@ class Appearances:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
-def copy_groups(images: Appearances) -> Indices:
+def copy_groups(images: ImageHashes) -> Indices:
     """A number for each image, shared by exact and near copies."""
     count = len(images.digests)
     read = np.flatnonzero(images.is_read)
@@ -69,7 +69,7 @@ def linked_groups(count: int, links: Indices) -> Indices:
     return np.asarray(connected_components(graph, directed=False)[1], np.intp)
 
 
-def matching_codes(images: Appearances, known: Codes) -> Mask:
+def matching_codes(images: ImageHashes, known: Codes) -> Mask:
     """Which images are copies of those that had these codes. Coarser than `copy_groups`."""
     matches, read = np.zeros(len(images.digests), bool), np.flatnonzero(images.is_read)
     if not len(known):

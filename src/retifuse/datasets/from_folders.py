@@ -3,33 +3,33 @@
 from pathlib import Path
 
 from retifuse.datasets import layouts
-from retifuse.datasets.classes import is_standard_class
-from retifuse.datasets.dataset import Dataset, Problem, Sample, list_some, parse_split
+from retifuse.datasets.dataset import Case, Dataset, Problem, list_some, parse_split
 from retifuse.images.discovery import find_images, subfolders
 from retifuse.images.formats import SUFFIXES
+from retifuse.presets import is_standard_class
 
 _OUTPUT_MARKS = ("run.json", "*/run.json", ".lock", "*/.lock", "metrics.json", "*/metrics.json")
 
 
-def from_folders(source: Path) -> Dataset:
+def from_folders(source: Path, task: str) -> Dataset:
     root = _unwrapped(source)
     images = find_images(root).images
-    if octid := _from_octid_names(source, images):
+    if octid := _from_octid_names(source, images, task):
         return octid
     folders = _data_folders(root)
     has_splits = any(parse_split(folder.name) for folder in folders)
-    dataset = Dataset(source=source, layout="class folders", samples=[])
+    dataset = Dataset(source=source, layout="class folders", cases=[])
     unlabelled = []
     for path in images:
         *parents, _ = parts = path.parts[len(root.parts) :]
         outer, inner, *_ = *parents, "", ""
         label, split = (inner, parse_split(outer)) if has_splits else (outer, parse_split(inner))
         if label and (split or not has_splits):
-            dataset.samples.append(_sample(source, path, label, split))
+            dataset.cases.append(_case(source, path, {task: label}, split))
         else:
             unlabelled.append("/".join(parts))
-    if any(sample.split for sample in dataset.samples):
-        unlabelled += [sample.name for sample in dataset.samples if not sample.split]
+    if any(case.split for case in dataset.cases):
+        unlabelled += [case.name for case in dataset.cases if not case.split]
     if unlabelled:
         message = (
             f"these images lie outside the class or split folders: {list_some(unlabelled)}; "
@@ -39,7 +39,7 @@ def from_folders(source: Path) -> Dataset:
 
     if has_splits:
         folders = [inner for f in folders if parse_split(f.name) for inner in subfolders(f)]
-    filled = {sample.label for sample in dataset.samples}
+    filled = {case.label for case in dataset.cases}
     dataset.problems.extend(
         Problem("empty_class", f"the folder {folder} holds no image; add some, or remove it")
         for folder in folders
@@ -69,7 +69,7 @@ def _data_folders(folder: Path) -> list[Path]:
     ]
 
 
-def _from_octid_names(source: Path, images: list[Path]) -> Dataset | None:
+def _from_octid_names(source: Path, images: list[Path], task: str) -> Dataset | None:
     matches = [layouts.OCTID_NAME.fullmatch(path.name) for path in images]
     labels = [match["label"] for match in matches if match]
     if not images or len(labels) < len(images):
@@ -77,14 +77,13 @@ def _from_octid_names(source: Path, images: list[Path]) -> Dataset | None:
     folders = {path.parent for path in images}
     if len(folders) > 1 and len(folders) != len(set(labels)):
         return None  # sorted anew by the user, whose folders then count
-    samples = [
-        _sample(source, path, layouts.OCTID_RENAMES.get(label, label), "")
+    cases = [
+        _case(source, path, {task: layouts.OCTID_RENAMES.get(label, label)}, "")
         for path, label in zip(images, labels, strict=True)
     ]
-    return Dataset(source=source, layout="OCTID", samples=samples)
+    return Dataset(source=source, layout="OCTID", cases=cases)
 
 
-def _sample(source: Path, path: Path, label: str, split: str) -> Sample:
-    patient, eye = layouts.patient_and_eye(path.name)
+def _case(source: Path, path: Path, targets: dict[str, str], split: str) -> Case:
     name = "/".join(path.parts[len(source.parts) :])
-    return Sample(path=path, name=name, label=label, patient=patient, eye=eye, split=split)
+    return Case(path=path, name=name, targets=targets, split=split)

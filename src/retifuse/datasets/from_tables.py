@@ -6,66 +6,98 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-from retifuse.datasets.dataset import Dataset, Problem, Sample, list_some, parse_split
-from retifuse.datasets.headings import Columns
-from retifuse.datasets.labels import STRAY_ROWS
-from retifuse.datasets.layouts import TABLE_LAYOUTS, Table, TableLayout, patient_and_eye
+from retifuse.datasets.dataset import Case, Dataset, Problem, list_some, parse_split
+from retifuse.datasets.headings import WantedColumns
+from retifuse.datasets.labels import TYPO_ROWS
+from retifuse.datasets.layouts import TABLE_LAYOUTS, Table, TableLayout
 from retifuse.datasets.locator import Locator
-from retifuse.datasets.tables import NoHeaderError, Row, read_name_grade_lines, read_table
-from retifuse.datasets.values import NO_VALUE, is_rounded, patient_id
+from retifuse.datasets.tables import (
+    NO_VALUE,
+    LabelTable,
+    NoHeaderError,
+    Row,
+    is_rounded,
+    patient_id,
+    read_name_grade_lines,
+    read_table,
+)
 from retifuse.images.scan import parse_eye
+from retifuse.presets import names_another_finding
+from retifuse.tasks import MASK_PREFIX, NOT_ASSESSED, name_key
 
 
-def from_table(path: Path, columns: Columns) -> Dataset:
+def from_table(path: Path, columns: WantedColumns) -> Dataset:
     for layout in TABLE_LAYOUTS:
         for table in layout.tables if layout.grades else ():
-            if fnmatch(path.name, table.pattern) and (rows := _layout_rows(path, layout, columns)):
-                return _from_layout(layout, path, [(path, table, rows)])
-    dataset = Dataset(source=path, layout="label table", samples=[])
+            if fnmatch(path.name, table.pattern) and (read := _layout_table(path, layout, columns)):
+                return _from_layout(layout, path, [(path, table, read)], columns)
+    read = read_table(path, columns)
+    dataset = _empty_dataset(path, "label table", read)
     locator = Locator([path.parent], search_below=path.parent)
-    _add_rows(dataset, path, read_table(path, columns), locator, root=path.parent)
+    _add_rows(dataset, path, read.rows, locator, path.parent, columns)
     return dataset
 
 
-def from_public_tables(root: Path, folder: Path, columns: Columns) -> Dataset | None:
+def from_public_tables(root: Path, folder: Path, columns: WantedColumns) -> Dataset | None:
     """The public data set whose tables lie in `folder`, if any does."""
     for layout in TABLE_LAYOUTS:
         found = [
-            (path, table, rows)
+            (path, table, read)
             for table in layout.tables
             for path in sorted(folder.glob(table.pattern))
             if path.is_file() and not path.name.startswith(".")
-            if (rows := _layout_rows(path, layout, columns))
+            if (read := _layout_table(path, layout, columns))
         ]
         if len(found) >= (1 if layout.grades else 2):
-            return _from_layout(layout, root, found)
+            return _from_layout(layout, root, found, columns)
     return None
 
 
-def _layout_rows(path: Path, layout: TableLayout, columns: Columns) -> list[Row]:
-    """The table's rows, or none if it only shares its name with the layout's."""
+def _layout_table(path: Path, layout: TableLayout, columns: WantedColumns) -> LabelTable | None:
+    """None if the table only shares its name with the layout's."""
     if not layout.has_header:
         rows = read_name_grade_lines(path)
-        return rows if rows and rows[0].label.isdigit() else []
-    image, label = layout.image_column or columns.image, columns.label or layout.label_column
+        return LabelTable(rows) if rows and rows[0].label.isdigit() else None
+    image = layout.image_column or columns.image
+    targets = {key: layout.aliases.get(name_key(one), one) for key, one in columns.targets.items()}
+    choices = tuple(name_key(layout.aliases.get(one, one)) for one in columns.label_choices)
+    choices += (name_key(layout.label_column),) if layout.label_column else ()
     try:
-        return read_table(path, replace(columns, image=image, label=label))
+        read = read_table(
+            path, replace(columns, image=image, label_choices=choices, targets=targets)
+        )
     except NoHeaderError:
-        return []
+        return None
+    return read if read.rows else None
+
+
+def _empty_dataset(source: Path, layout: str, table: LabelTable) -> Dataset:
+    return Dataset(
+        source=source,
+        layout=layout,
+        cases=[],
+        columns=list(filter(None, table.header)),
+        grades_another_finding=names_another_finding(table.label_heading),
+    )
 
 
 def _from_layout(
-    layout: TableLayout, source: Path, found: list[tuple[Path, Table, list[Row]]]
+    layout: TableLayout,
+    source: Path,
+    found: list[tuple[Path, Table, LabelTable]],
+    columns: WantedColumns,
 ) -> Dataset:
-    # Other data sets borrow these file names, so the labels must fit too.
-    grades, labels = layout.grades or {}, [row.label for *_, rows in found for row in rows]
-    if sum(label not in grades for label in labels) > min(STRAY_ROWS, len(labels) // 4):
+    # Other data sets borrow these file names, so the heading and the labels must fit too.
+    first, labels = found[0][2], [row.label for *_, read in found for row in read.rows]
+    grades = layout.grades or {}
+    if sum(label not in grades for label in labels) > min(TYPO_ROWS, len(labels) // 4):
         grades = {}
-    name = layout.name if grades else "a table for each split"
-    dataset = Dataset(source=source, layout=name, samples=[], graded=bool(grades))
+    dataset = _empty_dataset(source, layout.name if grades else "a table for each split", first)
+    is_its_column = name_key(first.label_heading) == name_key(layout.label_column or "")
+    dataset = replace(dataset, graded=bool(grades) and is_its_column)
     # A training table on its own is simply all the labelled images there are.
     has_splits = any(table.split != "train" for _, table, _ in found)
-    for path, table, rows in found:
+    for path, table, read in found:
         folders = [Path(os.path.normpath(path.parent / name)) for name in table.image_folders]
         folders = [folder for folder in folders if folder.is_dir()]
         locator = Locator([*folders, path.parent], search_below=(folders or [path.parent])[0])
@@ -75,13 +107,21 @@ def _from_layout(
                 label=grades.get(row.label, row.label),
                 split=row.split or (table.split if has_splits else ""),
             )
-            for row in rows
+            for row in read.rows
         ]
-        _add_rows(dataset, path, rows, locator, root=source if source.is_dir() else source.parent)
+        root = source if source.is_dir() else source.parent
+        _add_rows(dataset, path, rows, locator, root, columns)
     return dataset
 
 
-def _add_rows(dataset: Dataset, table: Path, rows: list[Row], locator: Locator, root: Path) -> None:
+def _add_rows(
+    dataset: Dataset,
+    table: Path,
+    rows: list[Row],
+    locator: Locator,
+    root: Path,
+    columns: WantedColumns,
+) -> None:
     has_splits = any(row.split for row in rows)
     for row in rows:
         place = f"{table.name} row {row.number}"
@@ -90,23 +130,30 @@ def _add_rows(dataset: Dataset, table: Path, rows: list[Row], locator: Locator, 
         matches = locator.find(row.image, split) if row.image else []
         if row.image and len(matches) != 1:
             dataset.problems.append(_file_problem(row, place, matches))
+        targets = {columns.main_task: NOT_ASSESSED if NO_VALUE.fullmatch(row.label) else row.label}
+        for key, cell in row.targets.items():
+            targets[key] = cell
+            if key.startswith(MASK_PREFIX) and len(masks := locator.find(cell, split)) == 1:
+                targets[key] = str(masks[0])
+            elif key.startswith(MASK_PREFIX):
+                problems.append(_file_problem(replace(row, image=cell), place, masks))
         dataset.problems.extend(problems)
         if problems:
             continue
         path = matches[0] if len(matches) == 1 else root / row.image
-        patient, eye = patient_and_eye(path.name)
-        sample = Sample(
+        case = Case(
             path=path,
             name=(path.relative_to(root) if path.is_relative_to(root) else path).as_posix(),
-            label=row.label,
-            patient=patient_id(row.patient) or patient,
-            eye=parse_eye(row.eye) or eye,
+            targets=targets,
+            source=row.source,
+            patient=patient_id(row.patient),
+            eye=parse_eye(row.eye),
             split=split,
             others=row.others,
             stand_in=row.stand_in,
             row=place,
         )
-        (dataset.samples if len(matches) == 1 else dataset.missing).append(sample)
+        (dataset.cases if len(matches) == 1 else dataset.missing).append(case)
 
 
 def _row_problems(row: Row, place: str, has_splits: bool) -> list[Problem]:
@@ -116,7 +163,7 @@ def _row_problems(row: Row, place: str, has_splits: bool) -> list[Problem]:
         problems.append(Problem("bad_row", f"{place}: {message}"))
     if not row.image:
         problems.append(Problem("bad_row", f"{place}: no image is named; name one, or delete it"))
-    if NO_VALUE.fullmatch(row.label):
+    if NO_VALUE.fullmatch(row.label) and not row.targets:
         message = f"the label is {_shown(row.label)}; fill it in, or delete the row"
         problems.append(Problem("unknown_label", f"{place}: {message}", row.image))
     if is_rounded(row.patient):

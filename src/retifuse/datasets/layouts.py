@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from retifuse.datasets.classes import UNGRADABLE
+from retifuse.presets import UNGRADABLE
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class TableLayout:
     tables: tuple[Table, ...]
     image_column: str | None = None
     label_column: str | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)  # the headings of further tasks
     has_header: bool = True  # if not, the lines are "name grade"
     grades: Mapping[str, str] | None = None  # the DR grades it may have, and what each means
 
@@ -77,6 +78,7 @@ TABLE_LAYOUTS = (
         ),
         image_column="Image name",
         label_column="Retinopathy grade",
+        aliases={"dme": "Risk of macular edema"},
         grades=_FIVE_GRADES,
     ),
     TableLayout(
@@ -95,18 +97,3 @@ KERMANY_ROOTS = ("OCT2017*", "OCT", "CellData/OCT")
 # OCTID comes as one archive for each class, and only its file names carry the label.
 OCTID_NAME = re.compile(r"(?P<label>NORMAL|AMRD|CSR|DR|MH)\d+\.jpe?g")
 OCTID_RENAMES = {"AMRD": "AMD"}
-
-_NAMES_WITH_PATIENTS = (
-    re.compile(r"(CNV|DME|DRUSEN|NORMAL)-(?P<patient>\d+)-\d+\.\w+", re.IGNORECASE),  # Kermany
-    re.compile(r"(?P<patient>\d+)_(?P<eye>left|right)\.\w+"),  # EyePACS
-    # Its retakes. Eight digits are sooner a date.
-    re.compile(r"(?P<patient>\d{1,7})_(?P<eye>left|right)([-_]\d\d?| \(\d\d?\))\.\w+"),
-)
-
-
-def patient_and_eye(file_name: str) -> tuple[str, str]:
-    """What a public set's file name tells; empty where it tells nothing."""
-    for pattern in _NAMES_WITH_PATIENTS:
-        if match := pattern.fullmatch(file_name):
-            return match["patient"], match.groupdict().get("eye", "")
-    return "", ""

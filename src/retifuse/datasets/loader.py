@@ -1,26 +1,108 @@
 """Opening DATA, whichever of its forms it has."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
-from retifuse.datasets.dataset import Dataset
+from retifuse.datasets.dataset import Case, Dataset
 from retifuse.datasets.from_folders import from_folders
 from retifuse.datasets.from_tables import from_public_tables, from_table
-from retifuse.datasets.headings import NONE, Columns
+from retifuse.datasets.headings import NONE, USUAL_LABELS, Columns, WantedColumns
 from retifuse.datasets.tables import TABLE_SUFFIXES, NoHeaderError
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath
 from retifuse.images.discovery import is_clutter, subfolders
 from retifuse.progress import log
 from retifuse.spreadsheets import holds_predictions
+from retifuse.tasks import Task, TaskSpec, mask_column, name_key
 
 _WRAPPING_DEPTH = 3  # how deep a download may bury its tables
 _MAX_FOLDERS = 50  # more than this on one level are patients or classes, not wrapping
 
 
-def load_dataset(data: StrPath, columns: Columns | None = None) -> Dataset:
+Data = StrPath | Sequence[StrPath]  # one data set, or several
+
+
+def paths_of(data: Data) -> list[Path]:
+    return [Path(one) for one in ([data] if isinstance(data, str | os.PathLike) else data)]
+
+
+def load_dataset(
+    data: Data, columns: Columns | None = None, tasks: Sequence[Task | TaskSpec] = ()
+) -> Dataset:
     """Problems with single rows or files are collected on the result, not raised."""
-    source, columns = Path(data), columns or Columns()
+    paths = paths_of(data)
+    if not paths or len({path.resolve() for path in paths}) < len(paths):
+        raise RetifuseError("Name one data set or more, and each only once.")
+    wanted = _wanted(columns or Columns(), tasks or [TaskSpec(name="label")], len(paths) > 1)
+    parts = [
+        _from_source(_load_one(path, wanted), name, wanted, prefix=len(paths) > 1)
+        for path, name in zip(paths, _source_names(paths), strict=True)
+    ]
+    return Dataset(
+        source=", ".join(str(part.source) for part in parts),
+        layout=", ".join(dict.fromkeys(part.layout for part in parts)),
+        cases=[case for part in parts for case in part.cases],
+        missing=[case for part in parts for case in part.missing],
+        problems=[problem for part in parts for problem in part.problems],
+        graded=all(part.graded for part in parts),
+        grades_another_finding=any(part.grades_another_finding for part in parts),
+        columns=list(dict.fromkeys(heading for part in parts for heading in part.columns)),
+    )
+
+
+def _wanted(columns: Columns, tasks: Sequence[Task | TaskSpec], is_several: bool) -> WantedColumns:
+    """Among several sets, one may lack the main task's column, or have another usual heading."""
+    main, *further = tasks
+    given = columns.labels[0] if columns.labels else None
+    heading = name_key(given or main.column or main.name)
+    choices = USUAL_LABELS if heading == "dr" and not given else (heading, *USUAL_LABELS)
+    targets: dict[str, str] = {}
+    for task in further:
+        masks = [mask_column(name) for name in task.classes if task.kind == "segmentation"]
+        targets |= {one: one for one in masks} or {task.name: task.column or task.name}
+    roles: dict[str, Any] = vars(columns) | {"label": None if is_several else given}
+    return WantedColumns(
+        **roles,
+        main_task=main.name,
+        label_choices=(heading,) if given and heading not in USUAL_LABELS else choices,
+        targets=targets,
+    )
+
+
+def _source_names(paths: Sequence[Path]) -> list[str]:
+    """A folder's name, or a table's; where those repeat, enough of the path to tell them apart."""
+    places = [path.resolve() for path in paths]
+    places = [p.parent if _is_named_labels(p) and p.is_file() else p for p in places]
+    places = [place.with_suffix("") if place.is_file() else place for place in places]
+    for depth in range(1, max(len(place.parts) for place in places)):
+        if len(set(names := ["/".join(place.parts[-depth:]) for place in places])) == len(names):
+            return names
+    return list(map(str, paths))
+
+
+def _from_source(dataset: Dataset, name: str, columns: WantedColumns, *, prefix: bool) -> Dataset:
+    lead = f"{name}/" * prefix
+
+    def named(case: Case) -> Case:
+        source = case.source or name
+        cells = zip_longest(columns.others, case.others, fillvalue="")
+        others = tuple(source if name_key(key) == "source" else cell for key, cell in cells)
+        row = case.row and lead + case.row
+        return replace(case, name=lead + case.name, source=source, row=row, others=others)
+
+    return replace(
+        dataset,
+        cases=list(map(named, dataset.cases)),
+        missing=list(map(named, dataset.missing)),
+        problems=[replace(one, message=lead + one.message) for one in dataset.problems],
+    )
+
+
+def _load_one(source: Path, columns: WantedColumns) -> Dataset:
     if source.is_dir():
         dataset = _from_directory(source, columns)
     elif not source.exists():
@@ -38,17 +120,17 @@ def load_dataset(data: StrPath, columns: Columns | None = None) -> Dataset:
         )
     if columns.split == NONE:
         dataset = dataset.without_split()
-    if not dataset.samples and not dataset.missing:
+    if not dataset.cases and not dataset.missing:
         dataset.require_sound()
         raise RetifuseError(
             f"{source} lists no images. Give a folder for each class, or a table with a row for "
             "each image."
         )
-    log.info("%s: %d images, read as %s", dataset.source, len(dataset.samples), dataset.layout)
+    log.info("%s: %d images, read as %s", dataset.source, len(dataset.cases), dataset.layout)
     return dataset
 
 
-def _from_directory(source: Path, columns: Columns) -> Dataset:
+def _from_directory(source: Path, columns: WantedColumns) -> Dataset:
     tables = [
         path
         for path in sorted(source.iterdir())
@@ -69,8 +151,8 @@ def _from_directory(source: Path, columns: Columns) -> Dataset:
             refusals += [] if path.suffix == ".txt" and not _is_named_labels(path) else [error]
     if datasets:
         return _only(datasets)
-    by_folders = from_folders(source)
-    has_classes = len({sample.label for sample in by_folders.samples}) > 1
+    by_folders = from_folders(source, columns.main_task)
+    has_classes = len({case.label for case in by_folders.cases}) > 1
     if refusals and (any(columns.by_role().values()) or columns.others or not has_classes):
         raise refusals[0]
     for refusal in refusals:

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from retifuse.arrays import Indices
-from retifuse.datasets.survey import Survey
+from retifuse.datasets.index import DatasetIndex
 
 _MIN_GAIN = 0.15  # of the way from chance to perfect
 _MIN_STANDARD_ERRORS = 3
 
 
-def describe_shortcuts(survey: Survey, groups: Indices) -> Iterator[str]:
+def describe_shortcuts(index: DatasetIndex, groups: Indices, task: str) -> Iterator[str]:
     """Learn the class from one property on half the patients, and try that on the other half."""
-    read = survey.readable
-    facts = [survey.facts[index] for index in read]
-    classes, labels = np.unique([survey.samples[i].label for i in read], return_inverse=True)
+    read = np.array([at for at in index.readable if index.cases[at].targets.get(task)], np.intp)
+    facts = [index.facts[at] for at in read]
+    classes, labels = np.unique([index.cases[i].targets[task] for i in read], return_inverse=True)
     if len(classes) < 2:
         return
     properties = {  # the ways to tell each one apart; the most telling is reported
@@ -23,8 +23,8 @@ def describe_shortcuts(survey: Survey, groups: Indices) -> Iterator[str]:
             ["{} x {}".format(*fact.size) for fact in facts],
             [f"about {2 ** round(np.log2(fact.size).mean())} a side" for fact in facts],
         ],
-        "file type": [[survey.samples[index].path.suffix.lower() or "none" for index in read]],
-        "colour": [["colour" if survey.appearances.is_colour[i] else "grey" for i in read]],
+        "file type": [[index.cases[at].path.suffix.lower() or "none" for at in read]],
+        "colour": [["colour" if index.hashes.is_colour[i] else "grey" for i in read]],
         "frame shape": [[f"{round(fact.surround_share * 20) * 5} % black" for fact in facts]],
     }
     halves = np.random.default_rng(0).integers(2, size=groups.max() + 1)[groups[read]]

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from retifuse.arrays import Indices, Mask
-from retifuse.datasets.dataset import SPLITS, Sample
-from retifuse.datasets.kinship import inseparable_groups, with_kin
+from retifuse.datasets.dataset import SPLITS, Case
+from retifuse.datasets.groups import inseparable_groups, with_inferred_groups
 from retifuse.settings import Settings
 
 # What a split can say of an image besides train, val and test.
@@ -34,37 +34,39 @@ class SplitSettings(Settings):
 
 
 def assign_splits(
-    samples: Sequence[Sample],
+    cases: Sequence[Case],
     copies: Indices,
     settings: SplitSettings,
     seed: int,
-    learnt: Mask | None = None,
+    trained: Mask | None = None,
 ) -> list[str]:
-    """Each sample's split, or why it is not used. A given split is obeyed, less its leaks.
+    """Each case's split, or why it is not used. A given split is obeyed, less its leaks.
 
-    What the network has `learnt` already stays in training, if that leaves some for each split.
+    What has `trained` the network already stays in training, if that leaves some for each split.
     """
     random, by_patient = np.random.default_rng(seed), settings.by == "patient"
-    groups = inseparable_groups([s.patient if by_patient else "" for s in samples], copies)
-    hands = with_kin(samples, groups) if by_patient else groups
-    labels = np.unique([sample.label for sample in samples], return_inverse=True)[1]
-    splits = np.array([sample.split for sample in samples], dtype=object)
+    groups = inseparable_groups([s.patient if by_patient else "" for s in cases], copies)
+    inferred = with_inferred_groups(cases, groups) if by_patient else groups
+    labels = np.unique([case.label for case in cases], return_inverse=True)[1]
+    splits = np.array([case.split for case in cases], dtype=object)
     given = set(splits)
 
-    def deal_out(pool: Mask, names: Sequence[str]) -> None:
+    def split_pool(pool: Mask, names: Sequence[str]) -> None:
         shares = {name: getattr(settings, name) for name in names}
-        splits[pool] = deal(hands[pool], labels[pool], shares, random)
-        if learnt is not None and (splits[pool & learnt] != "train").any():
-            again = deal(hands[pool], labels[pool], shares, random, learnt[pool])
+        splits[pool] = stratified_group_split(inferred[pool], labels[pool], shares, random)
+        if trained is not None and (splits[pool & trained] != "train").any():
+            again = stratified_group_split(
+                inferred[pool], labels[pool], shares, random, trained[pool]
+            )
             splits[pool] = again if set(again) == set(splits[pool]) else splits[pool]
 
-    if given == {""}:
-        deal_out(splits == "", SPLITS)
-    else:
+    if "" in given:
+        split_pool(splits == "", SPLITS)
+    if given != {""}:
         for kept, yielding in (("test", "val"), ("test", "train"), ("val", "train")):
             splits[(splits == yielding) & np.isin(groups, groups[splits == kept])] = LEAKING
         if not (splits == "val").any():
-            deal_out(splits == "train", ("train", "val"))
+            split_pool(splits == "train", ("train", "val"))
 
     if settings.undersample:
         for name in SPLITS:
@@ -73,35 +75,37 @@ def assign_splits(
     return list(splits)
 
 
-def deal(
+def stratified_group_split(
     groups: Indices,
     labels: Indices,
     shares: Mapping[str, float],
     random: np.random.Generator,
     pinned: Mask | None = None,
 ) -> np.ndarray:
-    """Deal out whole groups, each to the split that is furthest behind in the group's classes.
+    """Assign whole groups, each to the split that is furthest behind in the group's classes.
 
-    The groups of `pinned` samples go to the first split.
+    The groups of `pinned` cases go to the first split.
     """
     names = [name for name, share in shares.items() if share > 0]
     weights = np.array([shares[name] for name in names])
     members = defaultdict(list)
     for index, group in enumerate(groups.tolist()):
         members[group].append(index)
-    hands = list(members.values())
+    by_group = list(members.values())
     class_count = labels.max(initial=0) + 1
-    dealt = np.zeros((len(names), class_count))
+    assigned = np.zeros((len(names), class_count))
     splits = np.empty(len(groups), dtype=object)
-    is_free = [pinned is None or not pinned[hand].any() for hand in hands]
-    for turn in sorted(random.permutation(len(hands)).tolist(), key=is_free.__getitem__):
-        counts = np.bincount(labels[hands[turn]], minlength=class_count)
+    is_free = [pinned is None or not pinned[group].any() for group in by_group]
+    for turn in sorted(random.permutation(len(by_group)).tolist(), key=is_free.__getitem__):
+        counts = np.bincount(labels[by_group[turn]], minlength=class_count)
         # A split that still lacks the class comes first, so that rare classes reach all of them.
-        lacking = np.flatnonzero(dealt[:, counts.argmax()] == 0)
-        choice = lacking[0] if len(lacking) else np.argmin((dealt + counts / 2) @ counts / weights)
+        lacking = np.flatnonzero(assigned[:, counts.argmax()] == 0)
+        choice = (
+            lacking[0] if len(lacking) else np.argmin((assigned + counts / 2) @ counts / weights)
+        )
         choice = choice if is_free[turn] else 0
-        dealt[choice] += counts
-        splits[hands[turn]] = names[choice]
+        assigned[choice] += counts
+        splits[by_group[turn]] = names[choice]
     return splits
 
 

@@ -1,21 +1,26 @@
 """From a label table to a row for each image."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
 from retifuse.datasets import headings
 from retifuse.datasets.cells import Cells, Grid, clean, sheets_of, text_of, under_each_separator
-from retifuse.datasets.classes import name_key
 from retifuse.datasets.dataset import parse_split
-from retifuse.datasets.headings import NONE, Columns, Places
-from retifuse.datasets.layouts import patient_and_eye
-from retifuse.datasets.values import NO_VALUE
+from retifuse.datasets.headings import NONE, Places, WantedColumns
 from retifuse.errors import RetifuseError
+from retifuse.images.names import identify
+from retifuse.images.scan import parse_patient
 from retifuse.progress import log
+from retifuse.tasks import name_key
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
+NO_VALUE = re.compile(r"|n/?a|nan|null|-?inf(inity)?|[-?]+|#(n/a|.*[!?])", re.IGNORECASE)
+_SCIENTIFIC = re.compile(r"\d([.,](?P<digits>\d+))?e\+(?P<power>\d\d?)", re.IGNORECASE)
 _DITTO = re.compile(r"[\"“”„〃^]|''|-\"-|ditto|(same )?as above", re.IGNORECASE)
 
 
@@ -23,32 +28,50 @@ _DITTO = re.compile(r"[\"“”„〃^]|''|-\"-|ditto|(same )?as above", re.IGNO
 class Row:
     number: int  # as a spreadsheet shows it
     image: str
-    label: str
+    label: str = ""
     patient: str = ""
     eye: str = ""
     split: str = ""
+    source: str = ""
+    targets: dict[str, str] = field(default_factory=dict)  # of further tasks and masks
     others: tuple[str, ...] = ()
-    stand_in: str = ""  # as in a `Sample`
+    stand_in: str = ""  # as in a `Case`
     overflows: bool = False  # has more cells than the header
+
+
+class LabelTable(NamedTuple):
+    rows: list[Row]
+    header: Sequence[str] = ()
+    label_heading: str = ""
 
 
 class NoHeaderError(RetifuseError):
     """The file has no image and label columns."""
 
 
-def read_table(path: Path, columns: Columns) -> list[Row]:
+def read_table(path: Path, columns: WantedColumns) -> LabelTable:
     cells, at = _find_table(path, columns)
     body, rows, readings = cells[at + 1 :], [], headings.readings(cells[at], columns)
     for eye, header in readings.items():
         places = _checked_places(path, header, body, columns)
-        further = [_column(path, header, heading) for heading in columns.others]
-        own = list(_rows(path, body, at + 2, places, further, len(header)))
+        further = [_other_column(path, header, heading) for heading in columns.others]
+        targets = headings.target_places(header, columns)
+        own = list(_rows(path, body, at + 2, places, targets, further, len(header)))
         _check_patients(path, header, body, places, own, columns)
-        if columns != Columns() or any(name_key(header[p]) != role for role, p in places.items()):
+        if any(columns.by_role().values()) or any(
+            name_key(header[p]) != role for role, p in places.items()
+        ):
             taken = ", ".join(f"{role} from {cells[at][p]!r}" for role, p in places.items())
             log.info("%s: %s", path, taken)
         rows += [replace(row, eye=eye) for row in own] if eye else own
-    return rows if "" in readings else _of_both_eyes(rows)
+    label_heading = header[places["label"]] if "label" in places else ""
+    return LabelTable(rows if "" in readings else _of_both_eyes(rows), cells[at], label_heading)
+
+
+def _other_column(path: Path, header: list[str], heading: str) -> int:
+    """Without a column of its own, `source` is the data set's name."""
+    is_implied = name_key(heading) == "source" and "source" not in map(name_key, header)
+    return len(header) if is_implied else _column(path, header, heading)
 
 
 def _of_both_eyes(rows: list[Row]) -> list[Row]:
@@ -68,7 +91,7 @@ def read_name_grade_lines(path: Path) -> list[Row]:
     return rows
 
 
-def _find_table(path: Path, columns: Columns) -> tuple[Cells, int]:
+def _find_table(path: Path, columns: WantedColumns) -> tuple[Cells, int]:
     """The cells and the header's place: on the one sheet, or under the separator, that has one."""
     if path.suffix.casefold() in (".xls", ".ods"):
         raise NoHeaderError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
@@ -91,12 +114,12 @@ def _find_table(path: Path, columns: Columns) -> tuple[Cells, int]:
     return grids[name].read(), found[name]
 
 
-def _checked_places(path: Path, header: list[str], body: Cells, columns: Columns) -> Places:
+def _checked_places(path: Path, header: list[str], body: Cells, columns: WantedColumns) -> Places:
     places = headings.find_places(header, columns)
     for role, heading in columns.by_role().items():
         if heading or role in places:
             _column(path, header, heading or header[places[role]])
-    if not columns.label and (rivals := headings.label_rivals(header)):
+    if not columns.label and (rivals := headings.label_rivals(header, columns)):
         raise RetifuseError(
             f"{path}: the labels could be in {' or '.join(rivals)}. Choose with --label-column."
         )
@@ -108,7 +131,13 @@ def _checked_places(path: Path, header: list[str], body: Cells, columns: Columns
 
 
 def _rows(
-    path: Path, body: Cells, first: int, places: Places, further: Sequence[int], width: int
+    path: Path,
+    body: Cells,
+    first: int,
+    places: Places,
+    targets: Places,
+    further: Sequence[int],
+    width: int,
 ) -> Iterator[Row]:
     above: dict[str, str] = {}
     for number, line in enumerate(body, first):
@@ -121,7 +150,11 @@ def _rows(
         if any(values.values()):
             dittos = [role for role in above if _is_ditto(role, values[role])]
             above = values | {role: above[role] for role in dittos}
-            yield Row(number, **above, others=others, overflows=any(line[width:]))
+            cells = {target: _cell(line, at) for target, at in targets.items()}
+            assessed = {
+                target: cell for target, cell in cells.items() if not NO_VALUE.fullmatch(cell)
+            }
+            yield Row(number, **above, targets=assessed, others=others, overflows=any(line[width:]))
 
 
 def _is_ditto(role: str, cell: str) -> bool:
@@ -130,10 +163,15 @@ def _is_ditto(role: str, cell: str) -> bool:
 
 
 def _check_patients(
-    path: Path, header: list[str], body: Cells, places: Places, rows: list[Row], columns: Columns
+    path: Path,
+    header: list[str],
+    body: Cells,
+    places: Places,
+    rows: list[Row],
+    columns: WantedColumns,
 ) -> None:
     """Patient ids that went unread would put one person on both sides of a split."""
-    if columns.patient == NONE or all(patient_and_eye(Path(r.image).name)[0] for r in rows):
+    if columns.patient == NONE or all(identify(r.image).patient for r in rows):
         return
     if "patient" in places:
         filled = [at for at, row in enumerate(rows) if row.patient]
@@ -173,7 +211,7 @@ def _column(path: Path, header: list[str], heading: str) -> int:
     return keys.index(key)
 
 
-def _no_header(path: Path, grids: Sequence[Grid], columns: Columns) -> NoHeaderError:
+def _no_header(path: Path, grids: Sequence[Grid], columns: WantedColumns) -> NoHeaderError:
     lines = (list(filter(None, line)) for grid in grids for line in grid.top)
     likeliest = max(
         lines, key=lambda line: (len(headings.find_places(line, columns)), len(line)), default=[]
@@ -189,3 +227,21 @@ def _no_header(path: Path, grids: Sequence[Grid], columns: Columns) -> NoHeaderE
         f"{path} has no header with {names}; found: {', '.join(likeliest)[:200]}. Rename a "
         f"column, or name it with {' and '.join(f'--{role}-column' for role in lacking)}."
     )
+
+
+def patient_id(cell: str) -> str:
+    """The id without the dress that a spreadsheet gives to numbers. Leading zeros stay."""
+    text = unicodedata.normalize("NFKC", cell)
+    if NO_VALUE.fullmatch(text) or not parse_patient(text):
+        return ""
+    if re.fullmatch(r"[1-9]\d{0,2}([ ,.']\d{3})+", text):
+        return re.sub(r"\D", "", text)
+    if _SCIENTIFIC.fullmatch(text):
+        return f"{Decimal(text.replace(',', '.')).normalize():f}"
+    return re.sub(r"^(\d+)\.0+$", r"\1", text)
+
+
+def is_rounded(cell: str) -> bool:
+    """Whether a long number has lost digits, as in 1.23E+15."""
+    number = _SCIENTIFIC.fullmatch(cell)
+    return bool(number and int(number["power"]) > max(10, len(number["digits"] or "")))

@@ -1,1 +1,1 @@
-"""Metrics, intervals and reports."""
+"""Scoring a model on the labelled images that it has not seen."""

@@ -1,13 +1,66 @@
-"""A data set's labels as the truth for one model's classes."""
+"""A data set's labels as the truth for one model's tasks, and its predictions in those terms."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from retifuse.datasets import classes as names
+import numpy as np
+
+from retifuse import presets
 from retifuse.datasets.dataset import Dataset
-from retifuse.datasets.labels import LEFT_OUT, ClassMap, labels_of, relabel
+from retifuse.datasets.headings import Columns
+from retifuse.datasets.labels import LEFT_OUT, ClassMap, labels_of, relabel, with_further_task
+from retifuse.datasets.loader import Data, load_dataset
 from retifuse.errors import RetifuseError
-from retifuse.inference.manifest import Manifest
+from retifuse.inference.postprocessing import task_result, with_results
+from retifuse.inference.predictions import Prediction
+from retifuse.models.manifest import Manifest
+from retifuse.tasks import Task, classification_tasks, name_key
+
+
+@dataclass(frozen=True)
+class ClassMerge:
+    """A model's main task, and the task that it is scored as."""
+
+    own: Task
+    scored: Task
+    targets: Mapping[str, str]  # the scored class of each of its own
+
+    def apply(self, row: Prediction) -> Prediction:
+        """The action stays the model's own, if it has one."""
+        if not row.main or self.scored == self.own:
+            return row
+        own, further = row.main, list(row.results.values())[1:]
+        sums = dict.fromkeys(self.scored.classes, 0.0)
+        for name, target in self.targets.items():
+            sums[target] += own.probabilities[name]
+        result = task_result(self.scored, np.array(list(sums.values())))
+        if self.scored.classes == tuple(dict.fromkeys(self.own.stages)):
+            probabilities = np.array(list(own.probabilities.values()))
+            result = replace(result, label=self.own.balanced_stage(own.label, probabilities))
+        merged = with_results(row, [result, *further])
+        return replace(merged, action=row.action) if self.own.is_screening else merged
+
+
+def load_for_model(data: Data, columns: Columns | None, tasks: Sequence[Task]) -> Dataset:
+    """A label column goes to the task of its name; any others go to the tasks in their order."""
+    given = list((columns := columns or Columns()).labels)
+    names = {name_key(name): t.name for t in tasks for name in (t.name, t.column or t.name)}
+    headings = {names[name_key(one)]: one for one in given if name_key(one) in names}
+    free = [task.name for task in classification_tasks(tasks) if task.name not in headings]
+    if len(rest := [one for one in given if one not in headings.values()]) > len(free):
+        known = ", ".join(task.name for task in classification_tasks(tasks))
+        raise RetifuseError(
+            f"Name at most one --label-column for each of the model's tasks: {known}."
+        )
+    headings |= dict(zip(free, rest, strict=False))
+    tasks = [t.model_copy(update={"column": headings.get(t.name, t.column)}) for t in tasks]
+    dataset = load_dataset(data, replace(columns, label=headings.get(tasks[0].name)), tasks)
+    if lacking := [heading for name, heading in headings.items() if not labels_of(dataset, name)]:
+        raise RetifuseError(
+            f"{dataset.source} has no labels under {lacking[0]!r}. "
+            f"Its columns are: {', '.join(dataset.columns) or 'none'}."
+        )
+    return dataset
 
 
 def with_training_map(
@@ -17,64 +70,103 @@ def with_training_map(
 
     A number may mean something else in other data, so its pair must be given again.
     """
-    given, labels = ClassMap(pairs), {names.name_key(label) for label in labels_of(dataset)}
+    given, labels = ClassMap(pairs), set(map(name_key, labels_of(dataset)))
     unmapped = {
         source: target
         for source, target in manifest.provenance.class_map.items()
-        if names.name_key(source) in labels and not given.mentions(source)
+        if name_key(source) in labels and not given.mentions(source)
     }
     added = {
         source: unmapped.pop(source)
         for source in list(unmapped)
-        if not (names.match_class(source, manifest.classes) or names.name_key(source).isdigit())
+        if not (presets.match_class(source, manifest.tasks[0]) or name_key(source).isdigit())
     }
     note = f"The model was trained with {ClassMap(unmapped).as_options()}; here that is not done."
     return ClassMap(added | given.pairs), [note] if unmapped else []
 
 
-def merged_classes(dataset: Dataset, classes: Sequence[str], merge: ClassMap) -> dict[str, str]:
-    """Each of the model's classes as it is scored. Grades become stages where the labels are."""
+def merge_classes(
+    dataset: Dataset,
+    task: Task,
+    class_map: ClassMap,
+    order: Sequence[str] = (),
+    refer_from: str | None = None,
+) -> ClassMerge:
+    """Grades become stages where the labels are stages."""
     labels = labels_of(dataset)
-    merge.check_sources([*classes, *labels])
-    has_stages = "NPDR" in {names.dr_name(merge(label)) for label in labels}
-    if tuple(classes) == names.DR_GRADES and has_stages and not any(c in merge for c in classes):
-        return {name: names.match_class(name, names.DR_STAGES) or name for name in classes}
-    return merge.of_model_classes(classes)
+    class_map.check_sources([*task.classes, *labels])
+    scale = presets.dr_scale(list(map(class_map, labels)))
+    is_staged = scale.classes == tuple(dict.fromkeys(task.stages))
+    if is_staged and not any(name in class_map for name in task.classes):
+        targets = dict(zip(task.classes, task.stages, strict=True))
+    else:
+        targets = class_map.of_model_classes(task.classes)
+    scored = task if tuple(targets.values()) == task.classes else _merged_task(task, targets)
+    if order or refer_from:
+        scored = scored.with_order(order, refer_from)
+    return ClassMerge(task, scored, targets)
+
+
+def _merged_task(task: Task, targets: Mapping[str, str]) -> Task:
+    merged = presets.task_for(tuple(dict.fromkeys(targets.values())))
+    changes: dict[str, object] = {"name": task.name, "thresholds": task.thresholds}
+    if not merged.is_screening:
+        kept = {targets[name] for name in task.classes if name not in task.referred}
+        changes["normal"] = tuple(dict.fromkeys(targets[name] for name in task.normal))
+        changes["referred"] = tuple(name for name in merged.classes if name not in kept)
+    if len(merged.classes) == len(task.classes):  # only renamed
+        changes |= {"decision": task.decision, "kind": task.kind}
+    return merged.model_copy(update=changes)
 
 
 def in_model_classes(
-    dataset: Dataset, split: str | None, targets: Mapping[str, str], merge: ClassMap
+    dataset: Dataset,
+    split: str | None,
+    merge: ClassMerge,
+    class_map: ClassMap,
+    further: Sequence[Task] = (),
 ) -> tuple[Dataset, int]:
-    """The split's samples, labelled with the merged classes, and how many were left out."""
-    model_classes, classes = tuple(targets), tuple(dict.fromkeys(targets.values()))
-    _check_numbers_are_grades(dataset, model_classes, merge)
+    """The split's cases, labelled with the scored classes, and how many were left out."""
+    _check_numbers_are_grades(dataset, merge.own, class_map)
 
     def translate(label: str) -> str | None:
-        mapped = merge(
-            label if merge.mentions(label) else names.match_class(label, model_classes) or label
-        )
-        if mapped == LEFT_OUT or names.is_ungradable(mapped):
+        known = label if class_map.mentions(label) else presets.match_class(label, merge.own)
+        if (mapped := class_map(known or label)) == LEFT_OUT:
             return LEFT_OUT
-        own = names.match_class(mapped, model_classes)
-        return names.match_class(mapped, classes) or (own and targets[own])
+        own = presets.match_class(mapped, merge.own)
+        return presets.match_class(mapped, merge.scored) or (own and merge.targets[own])
 
-    if listed := [sample for sample in dataset.samples if sample.split == split]:
+    if listed := [case for case in dataset.cases if case.split == split]:
         problems = [problem for problem in dataset.problems if problem.split in ("", split)]
-        missing = [sample for sample in dataset.missing if sample.split == split]
-        dataset = replace(dataset, samples=listed, missing=missing, problems=problems)
-    relabelled = relabel(dataset, classes, translate, of_a_model=True)
+        missing = [case for case in dataset.missing if case.split == split]
+        dataset = replace(dataset, cases=listed, missing=missing, problems=problems)
+    option = class_map.option
+    remedy = (
+        f'use {option} "CLASS={{label}}" for each class that it covers, or else correct it, rename '
+        f'it with {option} "{{label}}=CLASS" or leave it out with {option} "{{label}}="'
+    )
+    relabelled = relabel(dataset, merge.own.name, merge.scored, translate, remedy)
+    for task in classification_tasks(further):
+        relabelled = with_further_task(relabelled, task.name, task)
     relabelled.require_sound(tolerate=["empty_class"])
-    return relabelled, len(dataset.samples) - len(relabelled.samples)
+    return replace(relabelled, tasks=(merge.scored, *further)), len(dataset.cases) - len(
+        relabelled.cases
+    )
 
 
-def _check_numbers_are_grades(dataset: Dataset, classes: Sequence[str], merge: ClassMap) -> None:
+def _check_numbers_are_grades(dataset: Dataset, task: Task, class_map: ClassMap) -> None:
     """Just 0 and 1 may mean referable or not, and 0, 1 and 2 the three stages."""
-    labels = {names.name_key(label) for label in labels_of(dataset)}
-    is_doubtful = labels == {"0", "1"} or (labels == {"0", "1", "2"} and classes == names.DR_STAGES)
-    is_dr_model = names.is_ordered(classes)
-    if is_dr_model and is_doubtful and not dataset.graded and not merge.mentions(max(labels)):
+    labels = set(map(name_key, labels_of(dataset)))
+    if not (task.preset and labels) or dataset.graded or class_map.mentions(max(labels)):
+        return
+    if dataset.grades_another_finding:
+        raise RetifuseError(
+            f"The heading of the labels in {dataset.source} names another finding than DR, which "
+            "is this model's main task. Name the DR grades as the first --label-column."
+        )
+    if labels == {"0", "1"} or (labels == {"0", "1", "2"} and not task.stages):
         raise RetifuseError(
             f"{dataset.source} has only the labels {', '.join(sorted(labels))}, which need not be "
-            f"DR grades. Say what they mean with --map {max(labels)}=CLASS; the model's classes "
-            f"are {', '.join(classes)}."
+            f"DR grades. Say what they mean with {class_map.option} {max(labels)}=CLASS; the "
+            f"model's classes are {', '.join(task.classes)}."
         )

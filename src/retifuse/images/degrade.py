@@ -15,15 +15,16 @@ from retifuse.images.scan import Pixels
 _LARGEST_SIDE = 768
 
 
-def degraded(pixels: Pixels, random: Generator) -> Pixels:
-    """Mirrored, cut, smaller, on another grey scale, noisier and compressed."""
+def degraded(pixels: Pixels, random: Generator, *, regrade: bool = True) -> Pixels:
+    """Mirrored, cut, smaller, noisier and compressed; with `regrade`, on another grey scale."""
     height, width = pixels.shape[:2]
     left, right = (random.uniform(0, 0.05, 2) * width).astype(int)
     picture = np.ascontiguousarray(pixels[:, left : width - right][:, ::-1])
     scale = min(1, _LARGEST_SIDE / max(height, width))
     scales = scale * random.uniform(0.5 if scale * width > 400 else 0.85, 1, 2)
     picture = resize(picture, *np.maximum(8, scales * (width, height)).astype(int).tolist())
-    return compressed(noisier(regraded(picture, random), random, 6), int(random.integers(50, 90)))
+    picture = regraded(picture, random) if regrade else picture
+    return compressed(noisier(picture, random, 6), int(random.integers(50, 90)))
 
 
 def regraded(picture: Pixels, random: Generator, reach: float = 0.3) -> Pixels:

@@ -14,10 +14,11 @@ _RIM = 0.016  # of the side; the edge of the field is a camera's signature
 _TYPICAL_CONTRAST = 0.06
 _GAIN = 15  # grey levels for one typical deviation
 # The offsets keep the noise of a nearly black channel, mostly the blue, from being blown up.
-_LOGARITHM = np.log(np.arange(256).reshape(256, 1, 1) + np.array([16, 16, 48]), dtype=np.float32)
+_OFFSETS, _LEVELS = np.array([16, 16, 48]), np.arange(256).reshape(256, 1, 1)
+_LOGARITHM = np.log(_LEVELS + _OFFSETS, dtype=np.float32)
 
 
-def even_out(photo: Pixels) -> Pixels:
+def correct_illumination(photo: Pixels) -> Pixels:
     """Each pixel's ratio to its surroundings, in a cropped photograph that is black outside.
 
     Lighting and white balance multiply, so ratios cancel them and leave vessels and lesions.
@@ -39,3 +40,10 @@ def even_out(photo: Pixels) -> Pixels:
     contrast = 1.25 * cv2.mean(np.abs(detail[..., 1]), inside)[0]
     scale = _GAIN / np.sqrt(max(contrast, 0.01) * _TYPICAL_CONTRAST)
     return cast(Pixels, cv2.addWeighted(detail, scale, detail, 0, NEUTRAL, dtype=cv2.CV_8U))
+
+
+def with_colour(corrected: Pixels, colour: np.ndarray) -> Pixels:
+    """The reverse: an evenly lit photograph of typical contrast, whose retina has this colour."""
+    ratios = np.exp((_LEVELS - NEUTRAL) * _TYPICAL_CONTRAST / _GAIN)
+    table = np.clip((colour + _OFFSETS) * ratios - _OFFSETS, 2, 255)
+    return cast(Pixels, cv2.LUT(corrected, table.astype(np.uint8)))

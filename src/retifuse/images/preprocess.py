@@ -9,7 +9,7 @@ from retifuse.errors import RejectedImageError
 from retifuse.images.band import flatten_bscan
 from retifuse.images.bscan import clean_bscan
 from retifuse.images.fundus import equalise_green, find_retina
-from retifuse.images.illumination import even_out
+from retifuse.images.illumination import correct_illumination
 from retifuse.images.pixels import resize
 from retifuse.images.reader import DECODE_SIDE
 from retifuse.images.scan import Modality, Pixels, Scan
@@ -28,6 +28,7 @@ class Preprocessing(Settings):
     height: int | None = Field(default=None, ge=32, le=2048)  # if not `size`, which is the width
     normalise: bool = False  # flatten a B-scan; take a photograph's lighting and colour out
     clahe: Clahe | None = None
+    decode_size: int | None = Field(default=None, ge=32)  # in place of the default `decode_side`
 
     @model_validator(mode="after")
     def _clahe_needs_colour(self) -> Self:
@@ -42,7 +43,8 @@ class Preprocessing(Settings):
     @property
     def decode_side(self) -> int:
         """The least that a reduced decoding must keep of a picture's shorter side."""
-        return max(DECODE_SIDE, 3 * self.size // 2 if self.normalise else 2 * self.size)
+        usual = max(DECODE_SIDE, 3 * self.size // 2 if self.normalise else 2 * self.size)
+        return self.decode_size or usual
 
 
 def check_modality(scan: Scan, settings: Preprocessing) -> None:
@@ -79,7 +81,7 @@ def prepare_picture(pixels: Pixels, settings: Preprocessing) -> Prepared:
     retina, window = find_retina(pixels)
     photo = resize(retina, width, height)
     if settings.normalise:
-        photo = even_out(photo)
+        photo = correct_illumination(photo)
     if settings.clahe:
         photo = equalise_green(photo, settings.clahe.clip_limit, settings.clahe.tiles)
     return Prepared(photo, retina, window)

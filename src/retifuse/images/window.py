@@ -6,6 +6,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from retifuse.images.pixels import resize
+
 
 @dataclass(frozen=True)
 class Window:
@@ -18,6 +20,24 @@ class Window:
 
     def top(self, across: NDArray[np.floating]) -> NDArray[np.float64]:
         return np.asarray(np.polyval(self.upper_edge, across))
+
+    def cut_out(self, original: NDArray[np.uint8], width: int, height: int) -> NDArray[np.uint8]:
+        """The window's part of a picture that lies over the original, at this size."""
+        columns, rows = max(1, round(width / self.width)), max(1, round(height / self.height))
+        across, down = (
+            (np.arange(width) + 0.5) / width,
+            (np.arange(height)[:, np.newaxis] + 0.5) / height,
+        )
+        places = (
+            (self.left + across * self.width) * columns,
+            (self.top(across) + down * self.height) * rows,
+        )
+        x, y = (
+            np.ascontiguousarray(place - 0.5, np.float32) for place in np.broadcast_arrays(*places)
+        )
+        return np.asarray(
+            cv2.remap(resize(original, columns, rows), x, y, cv2.INTER_LINEAR), np.uint8
+        )
 
     def put_back(self, values: NDArray[np.float32], width: int, height: int) -> NDArray[np.float32]:
         """A map over the window, as a map over the original at this size; zero outside."""

@@ -1,1 +1,1 @@
-"""The model folder and prediction on ONNX Runtime."""
+"""Prediction: from inputs to rows, actions, overlays and DICOM reports."""

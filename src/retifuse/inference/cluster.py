@@ -3,17 +3,18 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import ray
 
+from retifuse.datasets.dataset import Case
 from retifuse.errors import RetifuseError
-from retifuse.inference.intake import Named
 from retifuse.inference.predictions import Prediction, from_json
-from retifuse.inference.routing import load
+from retifuse.inference.predictor import Predictor
+from retifuse.inference.sources import Named
 from retifuse.parallel import limit_cores
 
 _FILES_PER_TASK = 32
@@ -21,16 +22,17 @@ _FILES_PER_ROUND = 200_000  # bounds the driver's memory
 
 
 class _Worker:
-    """Takes one core, and its share of a GPU where the cluster has some."""
+    """Takes one core, and its share of a GPU where every node has one."""
 
     def __init__(self, models: Sequence[str]) -> None:
         limit_cores(1)
-        self._predictor = load(*models)
+        self._predictor = Predictor(models)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
         # As JSON, since Arrow holds no file name that is not Unicode.
-        files = self._predictor.predict_named(map(tuple, map(json.loads, batch["item"])))
-        return {"rows": [json.dumps([vars(row) for row in rows]) for rows in files]}
+        items = map(json.loads, batch["item"])
+        files = self._predictor.predict_cases((Case(**case), path) for case, path in items)
+        return {"rows": [json.dumps([row.as_json() for row in rows]) for rows in files]}
 
 
 @contextmanager
@@ -52,13 +54,20 @@ def connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
+def gpu_share(nodes: Sequence[Mapping[str, float]]) -> float:
+    """What a worker asks for. Ray puts a worker that asks for any only on a node with a GPU."""
+    shares = [node.get("GPU", 0) / node["CPU"] for node in nodes if node.get("CPU")]
+    return int(100 * min([1, *shares])) / 100
+
+
 def predict_on_cluster(
-    models: Sequence[str], sources: Iterable[Named]
+    predictor: Predictor, sources: Iterable[Named]
 ) -> Iterator[list[Prediction]]:
     """Each worker must see the files and the models under the same absolute paths."""
-    items = (json.dumps([name, os.path.abspath(name)]) for name, _ in sources)
-    resources = ray.cluster_resources()
-    workers = max(1, int(resources.get("CPU", 1)))
+    models = [str(folder.resolve()) for folder in predictor.folders.values()]
+    items = (json.dumps([case.identity(), os.path.abspath(str(path))]) for case, path in sources)
+    nodes = [node["Resources"] for node in cast(Any, ray).nodes() if node["Alive"]]
+    workers = max(1, int(sum(node.get("CPU", 0) for node in nodes)))
     while some := list(islice(items, _FILES_PER_ROUND)):
         tasks = -(-len(some) // _FILES_PER_TASK)
         answers = ray.data.from_items(some, override_num_blocks=tasks).map_batches(
@@ -66,8 +75,8 @@ def predict_on_cluster(
             fn_constructor_args=(models,),
             batch_size=None,
             num_cpus=1,
-            num_gpus=int(100 * min(1, resources.get("GPU", 0) / workers)) / 100,
+            num_gpus=gpu_share(nodes),
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(workers, tasks)),
         )
         for answer in answers.iter_rows():
-            yield list(map(from_json, json.loads(answer["rows"])))
+            yield [from_json(row, predictor.tasks) for row in json.loads(answer["rows"])]

@@ -1,10 +1,9 @@
 """A whole `predict` command: from inputs to a table, overlays and DICOM reports."""
 
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import tee
@@ -12,14 +11,14 @@ from pathlib import Path
 
 from retifuse.errors import RetifuseError, needs_extra
 from retifuse.files import StrPath, claimed_name, hidden_beside, writing
-from retifuse.inference.folder import model_version
-from retifuse.inference.heatmaps import HeatmapWriter
-from retifuse.inference.intake import Named, Sources
+from retifuse.inference.aggregation import Unit, check_unit, has_unit, sum_up
 from retifuse.inference.journal import Files, resumed
-from retifuse.inference.patients import Unit, check_unit, has_unit, sum_up
+from retifuse.inference.loading import load
+from retifuse.inference.overlays import overlay_writers
 from retifuse.inference.predictions import HEATMAP_COLUMNS, Prediction, write_jsonl
 from retifuse.inference.predictor import Predictor
-from retifuse.inference.routing import load
+from retifuse.inference.sources import Named, Sources
+from retifuse.models.folder import model_version
 from retifuse.progress import log, track
 from retifuse.spreadsheets import first_headings, holds_predictions, write_csv
 
@@ -33,6 +32,8 @@ def predict(
     models: Sequence[StrPath] = (),
     by: Unit = "image",
     heatmaps: StrPath | None = None,
+    lesions: StrPath | None = None,
+    name_pattern: str | None = None,
     dicom_reports: StrPath | None = None,
     ray: str | None = None,
 ) -> Counter[str]:
@@ -44,19 +45,23 @@ def predict(
     path = Path(output) if output else None
     if path:
         _check_output(path)
-    predictor, sources, statuses = load(*models), Sources(inputs), Counter[str]()
+    predictor, sources = load(*models).predictor, Sources(inputs, name_pattern)
+    statuses, actions = Counter[str](), Counter[str]()
     columns = [*predictor.columns, *(HEATMAP_COLUMNS if heatmaps else ())]
+    folders = {"heatmaps": heatmaps, "lesions": lesions}
     with ExitStack() as stack:
-        if path:
-            stack.enter_context(claimed_name(path))
-        if heatmaps:
-            stack.enter_context(claimed_name(Path(heatmaps, "heatmaps")))
+        overlays = [Path(folder, name) for name, folder in folders.items() if folder]
+        for name in filter(None, [path, *overlays]):
+            stack.enter_context(claimed_name(name))
         classify = _classifier(predictor, ray, stack)
-        work = _Work(predictor, classify, _further_steps(predictor, heatmaps, dicom_reports))
+        steps: list[Step] = [one.add for one in overlay_writers(predictor, heatmaps, lesions)]
+        work = _Work(predictor, classify, steps + _report_steps(predictor, dicom_reports))
         if path:
-            job = [*map(model_version, predictor.folders), os.fspath(heatmaps or "")]
+            job = [*map(model_version, predictor.folders.values()), str(heatmaps), str(lesions)]
             journal = hidden_beside(path, ".journal")
-            files = resumed(journal, "; ".join(job), sources, work.answer, work.mend)
+            files = resumed(
+                journal, "; ".join(job), sources, work.answer, work.mend, predictor.tasks
+            )
         else:
             files = work.answer(sources)
 
@@ -65,16 +70,16 @@ def predict(
                 statuses.update(row.status for row in own)
                 yield from own
 
-        table = (row.as_row(columns) for row in (rows() if by == "image" else _sum_up(rows(), by)))
-        if not path:
-            write_csv(sys.stdout, columns, table)
-            return statuses
-        with writing(path) as stream:
-            if path.suffix.casefold() == ".csv":
-                write_csv(stream, columns, table)
-            else:
-                write_jsonl(stream, table)
-        journal.unlink()
+        def table() -> Iterator[dict[str, object]]:
+            for row in rows() if by == "image" else _sum_up(rows(), by):
+                actions.update([row.action] if row.action and row.role != "slice" else [])
+                yield row.as_row(columns)
+
+        _write(path, columns, table())
+        if path:
+            journal.unlink()
+    if actions:
+        log.info("Actions: %s.", ", ".join(f"{n} {name}" for name, n in actions.most_common()))
     return statuses
 
 
@@ -91,13 +96,21 @@ class _Work:
     def mend(self, source: Named, rows: list[Prediction]) -> list[Prediction]:
         """A file that could not be read before the kill, as on a lost share, gets another try."""
         if rows[0].status == "error":
-            (rows,) = self.predictor.predict_named([source])
+            (rows,) = self.predictor.predict_cases([source])
         return self._with_steps(source, rows)
 
     def _with_steps(self, source: Named, rows: list[Prediction]) -> list[Prediction]:
         for step in self.steps:
             rows = step(source[1], rows)
         return rows
+
+
+def _write(path: Path | None, columns: list[str], table: Iterable[dict[str, object]]) -> None:
+    with writing(path) if path else nullcontext(sys.stdout) as stream:
+        if path and path.suffix.casefold() == ".jsonl":
+            write_jsonl(stream, table)
+        else:
+            write_csv(stream, columns, table)
 
 
 def _sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
@@ -110,33 +123,29 @@ def _sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
 def _check_output(path: Path) -> None:
     if path.suffix.casefold() not in (".csv", ".jsonl") or path.is_dir():
         raise RetifuseError(f"{path} must be a file that ends in .csv or .jsonl.")
-    if path.suffix.casefold() != ".csv" or not path.is_file():
-        return
-    headings = first_headings(path)
-    # The page saves a person's `reading` beside the answers.
-    if "reading" in headings or (len(headings) > 1 and not holds_predictions(path)):
-        raise RetifuseError(f"{path} holds another table, which would be lost. Choose another -o.")
+    if path.is_file() and path.stat().st_size:
+        headings = first_headings(path)
+        # The page saves a person's `reading` beside the answers.
+        if "reading" in headings or not holds_predictions(path):
+            raise RetifuseError(
+                f"{path} holds another table, which would be lost. Choose another -o."
+            )
 
 
 def _classifier(
     predictor: Predictor, ray: str | None, stack: ExitStack
 ) -> Callable[[Iterable[Named]], Files]:
     if not ray:
-        return predictor.predict_named
+        return predictor.predict_cases
     with needs_extra("cluster", "Predicting on Ray"):
         from retifuse.inference import cluster
     stack.enter_context(cluster.connected(ray))
-    return partial(cluster.predict_on_cluster, [str(path.resolve()) for path in predictor.folders])
+    return partial(cluster.predict_on_cluster, predictor)
 
 
-def _further_steps(
-    predictor: Predictor, heatmaps: StrPath | None, dicom_reports: StrPath | None
-) -> list[Step]:
-    steps: list[Step] = []
-    if heatmaps:
-        steps.append(HeatmapWriter(predictor, Path(heatmaps)).add)
-    if dicom_reports:
-        with needs_extra("serve", "Writing DICOM reports"):
-            from retifuse.inference.structured_report import ReportWriter
-        steps.append(ReportWriter(predictor, Path(dicom_reports)).add)
-    return steps
+def _report_steps(predictor: Predictor, folder: StrPath | None) -> list[Step]:
+    if not folder:
+        return []
+    with needs_extra("serve", "Writing DICOM reports"):
+        from retifuse.inference.structured_report import ReportWriter
+    return [ReportWriter(predictor, Path(folder)).add]

@@ -2,15 +2,17 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, tee
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from retifuse.inference.intake import Named
+from retifuse.images.scan import Modality
 from retifuse.inference.predictions import Prediction, from_json
+from retifuse.inference.sources import Named
 from retifuse.progress import log
+from retifuse.tasks import Task
 
 Files = Iterator[list[Prediction]]
 Mend = Callable[[Named, list[Prediction]], list[Prediction]]
@@ -22,6 +24,7 @@ def resumed(
     sources: Iterable[Named],
     predict: Callable[[Iterable[Named]], Files],
     mend: Mend,
+    tasks: Mapping[Modality, Sequence[Task]],
 ) -> Files:
     """Each file's rows: from the journal for as long as the files are those it lists, unchanged.
 
@@ -34,32 +37,34 @@ def resumed(
         kept, first_new = 0, list[Named]()
         for source in remaining:
             place = file.tell()
-            if (rows := _read(file, _stamp(job, source))) is None:
+            if (stored := _read(file, _stamp(job, source))) is None:
                 file.truncate(place)
                 first_new.append(source)
                 break
             kept += 1
-            yield mend(source, rows)
+            yield mend(source, [from_json(row, tasks) for row in stored])
         if kept:
             log.info("Resuming after %d files", kept)
         stamped, new = tee((_stamp(job, one), one) for one in chain(first_new, remaining))
         for (stamp, _), rows in zip(stamped, predict(one for _, one in new), strict=True):
-            file.write(json.dumps([stamp, [vars(row) for row in rows]]).encode() + b"\n")
+            file.write(json.dumps([stamp, [row.as_json() for row in rows]]).encode() + b"\n")
             file.flush()
             yield rows
 
 
 def _stamp(job: str, source: Named) -> list[object]:
+    case, path = source
+    stamp: list[object] = [job, case.name, case.patient, case.eye, case.date]
     with suppress(OSError):
-        status = os.stat(source[0])
-        return [job, source[0], status.st_size, status.st_mtime_ns]
-    return [job, source[0]]
+        status = os.stat(str(path))
+        stamp += [status.st_size, status.st_mtime_ns]
+    return stamp
 
 
-def _read(file: BinaryIO, stamp: list[object]) -> list[Prediction] | None:
+def _read(file: BinaryIO, stamp: list[object]) -> list[dict[str, Any]] | None:
     line = file.readline()
     with suppress(ValueError):  # a line that the kill cut short
         stored, rows = json.loads(line)
         if stored == stamp and line.endswith(b"\n"):
-            return list(map(from_json, rows))
+            return list(rows)
     return None

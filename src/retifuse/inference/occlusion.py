@@ -11,11 +11,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from retifuse.datasets.classes import healthy_class, is_ordered
 from retifuse.images.preprocess import Preprocessing
 from retifuse.images.scan import Pixels
-from retifuse.inference.manifest import Manifest
-from retifuse.inference.runtime import LOGITS, STREAM_LOGITS, Runtime
+from retifuse.models.manifest import Manifest
+from retifuse.models.runtime import LOGITS, STREAM_LOGITS, Runtime
+from retifuse.tasks import Task
 
 Map = NDArray[np.float32]
 
@@ -38,7 +38,7 @@ def find_evidence(runtime: Runtime, manifest: Manifest, pixels: Pixels, label: s
     rows = max(2, round(np.sqrt(_CELLS * height / width)))
     grid = (rows, max(2, _CELLS // rows))
     filler = _featureless(pixels, manifest.preprocessing)
-    support = _support_for(label, manifest.classes)
+    support = _support_for(label, manifest.tasks[0])
 
     def effects(pictures: list[Pixels]) -> NDArray[np.float32]:
         """A column for the whole network; if it is fused, one for each stream too."""
@@ -70,14 +70,15 @@ def find_evidence(runtime: Runtime, manifest: Manifest, pixels: Pixels, label: s
     return Evidence(maps[0], maps[1:], (gains / (np.abs(gains).sum() + 1e-9)).tolist())
 
 
-def _support_for(label: str, classes: tuple[str, ...]) -> Callable[[Map], Map]:
+def _support_for(label: str, task: Task) -> Callable[[Map], Map]:
     """The log odds of a finding against normal, else of the label against all other classes.
 
-    For a DR grade, worse grades count for it too.
+    On an ordinal scale, worse grades count for it too.
     """
-    places, own, healthy = np.arange(len(classes)), classes.index(label), healthy_class(classes)
-    favours = places >= own if is_ordered(classes) and own else places == own
-    opposes = ~favours if healthy in (None, label) else np.array(classes) == healthy
+    places, own = np.arange(len(task.classes)), task.classes.index(label)
+    favours = places >= own if task.kind == "ordinal" and own else places == own
+    is_finding = task.normal and label not in task.normal
+    opposes = np.isin(task.classes, task.normal) if is_finding else ~favours
     total = np.logaddexp.reduce
     return lambda logits: total(logits[..., favours], -1) - total(logits[..., opposes], -1)
 

@@ -1,60 +1,166 @@
-"""A prediction, and how rows of them are written."""
+"""A prediction: a case, and a result for each task. Only the writers flatten it into a row."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TextIO
 
-from retifuse.datasets.classes import DR_GRADES
+from retifuse.datasets.dataset import Case
 from retifuse.images.scan import Modality
+from retifuse.tasks import PRESENT, Task, classification_tasks
 
 Status = Literal["ok", "uncertain", "rejected", "error"]
-
+Action = Literal["refer", "review", "retake", "clear"]
 WHOLE_VOLUME = "all"
-_FIELDS = ("file", "frame", "patient", "eye", "status", "label", "confidence", "reason")
 HEATMAP_COLUMNS = ("heatmap", "stream_shares")
+_FIRST_COLUMNS = ("file", "frame", "patient", "eye", "status", "label", "confidence", "reason")
+_LATER_COLUMNS = ("action", "date", "model", "quality", "ood_score")
 _DIGITS = 7  # all that float32 has
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    task: Task = field(repr=False)
+    label: str
+    probabilities: Mapping[str, float]
+
+    @property
+    def risk(self) -> float:
+        """The probability of any class to refer."""
+        return sum(self.probabilities[name] for name in self.task.referred)
+
+    @property
+    def finding(self) -> Action | None:
+        """What this task alone calls for. None if it has no normal class."""
+        limits = self.task.thresholds
+        if not self.task.is_screening:
+            return None
+        if self.risk >= limits.referable:
+            return "refer"
+        return (
+            "clear"
+            if self.risk < limits.clear and self.label not in self.task.referred
+            else "review"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    file: str
-    frame: int | str | None = None  # from 1, or WHOLE_VOLUME; None for a single picture
-    patient: str = ""
-    eye: str = ""
+    case: Case
+    results: Mapping[str, TaskResult] = field(default_factory=dict)  # the main task's first
+    counts: Mapping[str, int] = field(default_factory=dict)  # of each segmentation class's regions
     status: Status = "ok"
-    label: str | None = None
-    confidence: float | None = None
+    action: Action | None = "retake"  # None for a label from a model without a normal class
     reason: str = ""
-    referable: bool | None = None
-    stage: str | None = None  # five grades in three classes: NO_DR, NPDR or PDR
-    probabilities: Mapping[str, float] = field(default_factory=dict)
+    referable: bool | None = None  # by the main task, if it has findings too mild to refer
+    flags: tuple[str, ...] = ()  # the doubts in `reason` that concern the picture itself
+    quality: float | None = None
+    ood_score: float | None = None  # above 1, the retina is unlike the training data
+    model: str = ""
     modality: Modality | None = None  # of the model that the picture was sent to
     role: Literal["picture", "slice", "other"] = "picture"  # `other` objects are no image
-    flags: tuple[str, ...] = ()  # the doubts in `reason` that concern the picture itself
-    date: str = ""  # of a DICOM study, as YYYYMMDD
-    born: str = ""  # as in a `Scan`
     heatmap: str = ""  # the path of its overlay, if one was asked for
     stream_shares: str = ""  # with it, for a fused model
+    lesions: str = ""  # the path of its outlines, likewise
+
+    @property
+    def file(self) -> str:
+        return self.case.name
+
+    @property
+    def frame(self) -> int | str | None:
+        return self.case.frame
+
+    @property
+    def patient(self) -> str:
+        return self.case.patient
+
+    @property
+    def eye(self) -> str:
+        return self.case.eye
+
+    @property
+    def date(self) -> str:
+        """As YYYY-MM-DD."""
+        return re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", self.case.date)
+
+    @property
+    def main(self) -> TaskResult | None:
+        return next(iter(self.results.values()), None)
+
+    @property
+    def label(self) -> str | None:
+        return self.main.label if self.main else None
+
+    @property
+    def probabilities(self) -> Mapping[str, float]:
+        return self.main.probabilities if self.main else {}
+
+    @property
+    def confidence(self) -> float | None:
+        return self.probabilities.get(self.label or "")
+
+    @property
+    def stage(self) -> str | None:
+        return self.main.task.stage_of(self.main.label) if self.main else None
 
     def as_row(self, columns: Sequence[str]) -> dict[str, object]:
-        values = (
-            self.probabilities.get(name[2:]) if name.startswith("p_") else getattr(self, name)
-            for name in columns
+        cells: dict[str, object] = {f"p_{name}": p for name, p in self.probabilities.items()}
+        cells |= {f"n_{name}": count for name, count in self.counts.items()}
+        for result in list(self.results.values())[1:]:
+            values: list[object] = [result.label, *result.probabilities.values()]
+            if result.task.kind == "binary":
+                values = [result.label == PRESENT, result.probabilities[PRESENT]]
+            cells.update(zip(_task_columns(result.task), values, strict=True))
+        own = (
+            *_FIRST_COLUMNS,
+            *_LATER_COLUMNS,
+            *HEATMAP_COLUMNS,
+            "referable",
+            "stage",
+            "modality",
+            "role",
         )
-        rounded = (float(f"{v:.{_DIGITS}g}") if isinstance(v, float) else v for v in values)
-        return dict(zip(columns, rounded, strict=True))
+        row = {name: getattr(self, name) if name in own else cells.get(name) for name in columns}
+        return {k: float(f"{v:.{_DIGITS}g}") if isinstance(v, float) else v for k, v in row.items()}
+
+    def as_json(self) -> dict[str, Any]:
+        """For `from_json`, which needs the model's tasks."""
+        return {one.name: getattr(self, one.name) for one in fields(self)} | {
+            "case": self.case.identity(),
+            "results": [[one.label, one.probabilities] for one in self.results.values()],
+        }
 
 
-def from_json(fields: dict[str, Any]) -> Prediction:
-    return replace(Prediction(**fields), flags=tuple(fields["flags"]))
+def from_json(content: dict[str, Any], tasks: Mapping[Modality, Sequence[Task]]) -> Prediction:
+    own = classification_tasks(tasks[content["modality"]]) if content["results"] else ()
+    pairs = zip(own, content["results"], strict=True)
+    rebuilt: dict[str, Any] = {
+        "case": Case(**content["case"]),
+        "results": {task.name: TaskResult(task, *result) for task, result in pairs},
+        "flags": tuple(content["flags"]),
+    }
+    return Prediction(**content | rebuilt)
 
 
-def columns_for(classes: Sequence[str]) -> list[str]:
-    chances = [f"p_{name}" for name in classes]
-    if tuple(classes) == DR_GRADES:
-        return [*_FIELDS, "referable", *chances, "stage"]
-    return [*_FIELDS, *chances]
+def columns_for(*models: Sequence[Task]) -> list[str]:
+    """The columns of a table with the rows of models that have these tasks."""
+    columns = list(_FIRST_COLUMNS)
+    for main, *_ in models:
+        columns += ["referable"] * main.has_referral_cutoff
+        columns += [*(f"p_{name}" for name in main.classes), *["stage"] * bool(main.stages)]
+    columns += [*["modality"] * (len(models) > 1), *_LATER_COLUMNS]
+    columns += [name for _, *further in models for task in further for name in _task_columns(task)]
+    return list(dict.fromkeys(columns))
+
+
+def _task_columns(task: Task) -> list[str]:
+    if task.kind == "segmentation":
+        return [f"n_{name}" for name in task.classes]
+    if task.kind == "binary":
+        return [task.name, f"p_{task.name}"]
+    return [task.name, *(f"p_{task.name}_{name}" for name in task.classes)]
 
 
 def write_jsonl(stream: TextIO, rows: Iterable[Mapping[str, object]]) -> None:

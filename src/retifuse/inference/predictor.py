@@ -1,155 +1,150 @@
-"""From what a user gives to rows: reading, choosing a model, batching."""
+"""The one way from an input to its rows: read, preprocess, check, run the network, decide."""
 
-from __future__ import annotations
-
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from threading import Lock
 
-from retifuse.datasets.layouts import patient_and_eye
-from retifuse.errors import RejectedImageError, UnreadableImageError
+from retifuse.datasets.dataset import Case
+from retifuse.errors import RejectedImageError, RetifuseError, UnreadableImageError
 from retifuse.files import StrPath
+from retifuse.images.pixels import is_colour
 from retifuse.images.reader import Source, read_identity, read_scans
-from retifuse.images.scan import Pixels, Scan
-from retifuse.inference.heatmaps import HeatmapWriter
-from retifuse.inference.intake import Sources
-from retifuse.inference.predictions import Prediction
+from retifuse.images.scan import Modality, Pixels, Scan
+from retifuse.inference.postprocessing import needs_network, postprocess
+from retifuse.inference.predictions import Prediction, columns_for
 from retifuse.inference.volumes import summarise_volume
+from retifuse.models.classifier import Classifier
+from retifuse.models.folder import find_model_folder, read_manifest
+from retifuse.models.input_check import Verdict
 from retifuse.parallel import map_in_order
-from retifuse.progress import track
-
-if TYPE_CHECKING:
-    from retifuse.inference.model import Model
 
 
 @dataclass
-class Picture:
+class _Picture:
     row: Prediction
+    verdict: Verdict | None = None
     pixels: Pixels | None = None  # None where the row is final
 
 
 @dataclass
-class Series:
-    pictures: list[Picture]
-    model: Model | None = None
+class _Series:
+    pictures: list[_Picture]
+    model: Classifier | None = None
 
 
-class Predictor(ABC):
-    """One model, or several between which each image is routed."""
+def modality_of(scan: Scan) -> Modality:
+    """What the file says, else by colour. The model's input check then tests the guess."""
+    return scan.modality or ("fundus" if is_colour(scan.frames[len(scan.frames) // 2]) else "oct")
 
-    columns: list[str]  # of its rows in a table
-    folders: list[Path]  # of its models
-    decode_side: int
-    batch_size: int
 
-    @abstractmethod
-    def model_for(self, scan: Scan) -> Model: ...
+class Predictor:
+    """Holds one model, or one for each modality. A network is loaded when its first image comes."""
 
-    @abstractmethod
-    def models(self) -> list[Model]: ...
+    def __init__(self, models: Sequence[StrPath | Classifier]) -> None:
+        self._loaded = {one.modality: one for one in models if isinstance(one, Classifier)}
+        self._lock = Lock()
+        folders = [m.folder if isinstance(m, Classifier) else find_model_folder(m) for m in models]
+        manifests = [read_manifest(folder) for folder in folders]
+        self.tasks = {one.preprocessing.modality: one.tasks for one in manifests}
+        if len(self.tasks) < len(models):
+            raise RetifuseError("Two of these models take one kind of image. Name one for each.")
+        self.folders = dict(zip(self.tasks, folders, strict=True))
+        self.columns = columns_for(*self.tasks.values())
+        self._decode_side = max(one.preprocessing.decode_side for one in manifests)
 
-    def predict(
-        self, inputs: Source | Iterable[Source], *, heatmaps: StrPath | None = None
-    ) -> list[Prediction]:
-        """Classify files, folders, arrays (grey or RGB) or PIL images, in the order given.
+    def model_for(self, scan: Scan) -> Classifier:
+        return self._model(modality_of(scan) if len(self.folders) > 1 else next(iter(self.folders)))
 
-        An input that cannot be read gets an `error` row and does not stop the others.
-        `heatmaps` is a folder for an overlay of each labelled picture.
-        """
-        return [row for rows in self.predict_each(inputs, heatmaps=heatmaps) for row in rows]
+    def models(self) -> list[Classifier]:
+        return [self._model(modality) for modality in self.folders]
 
-    def predict_each(
-        self, inputs: Source | Iterable[Source], *, heatmaps: StrPath | None = None
-    ) -> Iterator[list[Prediction]]:
-        """The rows of one file after another, as they are ready."""
-        sources = Sources(inputs)
-        files = self.predict_named(sources)
-        if heatmaps:
-            writer = HeatmapWriter(self, Path(heatmaps))
-            files = map(writer.add, (source for _, source in sources), files)
-        return track(files, "Predicting", len(sources))
-
-    def predict_named(self, sources: Iterable[tuple[str, Source]]) -> Iterator[list[Prediction]]:
-        """The same for sources that come with the name for their rows; no progress is shown."""
-        waiting: list[list[Series]] = []
-        for file in map_in_order(lambda source: self._prepare(*source), sources):
+    def predict_cases(self, inputs: Iterable[tuple[Case, Source]]) -> Iterator[list[Prediction]]:
+        """The rows of one input after another, as they are ready."""
+        waiting: list[list[_Series]] = []
+        for file in map_in_order(lambda pair: self._read_and_prepare(*pair), inputs):
             waiting.append(file)
-            if sum(len(one.pictures) for file in waiting for one in file) >= self.batch_size:
-                yield from _answer(waiting)
+            size = max((one.runtime.batch_size for one in list(self._loaded.values())), default=1)
+            if sum(len(one.pictures) for file in waiting for one in file) >= size:
+                yield from _complete(waiting)
                 waiting = []
-        yield from _answer(waiting)
+        yield from _complete(waiting)
+
+    def predict_scans(self, case: Case, scans: list[Scan]) -> list[Prediction]:
+        """The rows of a file that is decoded already."""
+        return next(_complete([self._prepare(case, scans)]))
 
     def read(self, source: Source) -> list[Scan]:
         """Decoded at the very scale at which its model alone would decode it."""
-        first, *_ = scans = read_scans(source, min_side=self.decode_side)
+        first, *_ = scans = read_scans(source, min_side=self._decode_side)
         if not first.is_scalable:
             return scans
-        side = self.model_for(first).decode_side
-        if side < self.decode_side and min(first.frames[0].shape[:2]) >= 2 * side:
+        side = self.model_for(first).manifest.preprocessing.decode_side
+        if side < self._decode_side and min(first.frames[0].shape[:2]) >= 2 * side:
             return read_scans(source, min_side=side)
         return scans
 
-    def _prepare(self, name: str, source: Source) -> list[Series]:
-        """Frames are numbered through the whole file."""
-        patient, eye = patient_and_eye(os.path.basename(name))
+    def _model(self, modality: Modality) -> Classifier:
+        with self._lock:
+            if modality not in self._loaded:
+                self._loaded[modality] = Classifier(self.folders[modality])
+            return self._loaded[modality]
 
-        def row_for(scan: Scan) -> Prediction:
-            return Prediction(
-                file=name,
-                patient=scan.patient or patient,
-                eye=scan.eye or eye,
-                date=scan.date,
-                born=scan.born,
-            )
-
+    def _read_and_prepare(self, case: Case, source: Source) -> list[_Series]:
         try:
             scans = self.read(source)
         except UnreadableImageError as error:
-            row = replace(row_for(read_identity(source)), status="error", reason=str(error))
-            return [Series([Picture(row)])]
+            case = case.with_identity(read_identity(source))
+            return [_Series([_Picture(Prediction(case=case, status="error", reason=str(error)))])]
+        return self._prepare(case, scans)
+
+    def _prepare(self, case: Case, scans: list[Scan]) -> list[_Series]:
+        """Frames are numbered through the whole file."""
         is_numbered = sum(len(scan.frames) for scan in scans) > 1
         file, number = [], 1
         for scan in scans:
-            own = row_for(scan)
+            row = Prediction(case=case.with_identity(scan))
             if not scan.frames:
-                refused = replace(own, status="rejected", reason=scan.refusal, role="other")
-                file.append(Series([Picture(refused)]))
+                refused = replace(row, status="rejected", reason=scan.refusal, role="other")
+                file.append(_Series([_Picture(refused)]))
                 continue
             model = self.model_for(scan)
-            own = replace(own, modality=model.manifest.preprocessing.modality)
-            if own.modality == "oct" and len(scan.frames) > 1:
-                own = replace(own, role="slice")
-            pictures = [
-                _admit(model, replace(own, frame=at if is_numbered else None), frame, scan)
-                for at, frame in enumerate(scan.frames, number)
-            ]
-            file.append(Series(pictures, model))
-            number += len(scan.frames)
+            if model.modality == "oct" and len(scan.frames) > 1:
+                row = replace(row, role="slice")
+            pictures = []
+            for frame in scan.frames:
+                own = replace(row.case, frame=number if is_numbered else None)
+                pictures.append(_checked(model, replace(row, case=own), frame, scan))
+                number += 1
+            file.append(_Series(pictures, model))
         return file
 
 
-def _admit(model: Model, row: Prediction, frame: Pixels, scan: Scan) -> Picture:
+def _checked(model: Classifier, row: Prediction, frame: Pixels, scan: Scan) -> _Picture:
     try:
-        return model.admit(row, frame, scan)
+        picture = model.preprocess(frame, scan)
     except RejectedImageError as error:
-        # A grey picture that is no B-scan may as well be a photograph that came out black.
-        modality = scan.modality or ("fundus" if row.modality == "fundus" else None)
-        return Picture(replace(row, status="rejected", reason=str(error), modality=modality))
+        verdict = Verdict(str(error))
+    else:
+        if needs_network(model, verdict := model.verdict(picture)):
+            return _Picture(row, verdict, picture.pixels)
+    # A grey picture that is no B-scan may as well be a photograph that came out black.
+    modality = scan.modality or ("fundus" if model.modality == "fundus" else None)
+    return _Picture(replace(postprocess(model, row, verdict, None), modality=modality))
 
 
-def _answer(files: list[list[Series]]) -> Iterator[list[Prediction]]:
+def _complete(files: list[list[_Series]]) -> Iterator[list[Prediction]]:
     everything = [series for file in files for series in file]
     for model in {series.model for series in everything if series.model}:
-        own = (p for series in everything if series.model is model for p in series.pictures)
-        model.answer([picture for picture in own if picture.pixels is not None])
+        own = (one for series in everything if series.model is model for one in series.pictures)
+        waiting = [
+            (one, one.verdict, one.pixels) for one in own if one.verdict and one.pixels is not None
+        ]
+        outputs = model.run([pixels for *_, pixels in waiting])
+        for (picture, verdict, _), output in zip(waiting, outputs, strict=True):
+            picture.row = postprocess(model, picture.row, verdict, output)
     for file in files:
         rows: list[Prediction] = []
         for series in file:
-            slices = [picture.row for picture in series.pictures]
-            rows += slices
-            if series.model and slices[0].role == "slice":
-                rows.append(summarise_volume(slices, series.model.manifest.classes))
+            rows += (slices := [picture.row for picture in series.pictures])
+            rows += [summarise_volume(slices)] if slices[0].role == "slice" else []
         yield rows

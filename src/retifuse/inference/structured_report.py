@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import highdicom
@@ -18,20 +18,15 @@ import retifuse
 from retifuse.errors import RetifuseError
 from retifuse.files import replacing
 from retifuse.images.formats import sniff_format
-from retifuse.inference.folder import model_version, read_manifest
-from retifuse.inference.patients import worst_of
+from retifuse.inference.aggregation import worst_of
 from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
 from retifuse.inference.predictor import Predictor
+from retifuse.models.folder import model_version
+from retifuse.presets import OEDEMA, binary_task, names_oedema, snomed_code
 from retifuse.progress import log
+from retifuse.tasks import PRESENT, Task
 
 SCHEME = "99RETIFUSE"
-_SNOMED = {
-    "MILD": ("312903003", "Mild nonproliferative diabetic retinopathy"),
-    "MODERATE": ("312904009", "Moderate nonproliferative diabetic retinopathy"),
-    "SEVERE": ("312905005", "Severe nonproliferative diabetic retinopathy"),
-    "PDR": ("59276001", "Proliferative diabetic retinopathy"),
-    "DME": ("312912001", "Diabetic macular edema"),
-}
 # A source must have these, though they may be empty; many exports leave them out.
 _MAY_BE_EMPTY = """PatientID PatientName PatientBirthDate PatientSex AccessionNumber StudyID
 StudyDate StudyTime ReferringPhysicianName""".split()
@@ -52,10 +47,7 @@ charset.ENCODINGS_TO_CODES.setdefault("iso8859_15", b"\x1b-b")
 class ReportWriter:
     def __init__(self, predictor: Predictor, folder: Path) -> None:
         self._folder = folder
-        self._versions = {
-            read_manifest(one).preprocessing.modality: model_version(one)
-            for one in predictor.folders
-        }
+        self._versions = {kind: model_version(one) for kind, one in predictor.folders.items()}
         folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, source: Path | str, rows: list[Prediction]) -> list[Prediction]:
@@ -152,7 +144,13 @@ def _copied_values(source: Dataset) -> list[object]:
 def _report(source: Dataset, row: Prediction, version: str) -> Dataset:
     # A corrected image often keeps its UID, and a PACS would then keep the wrong report.
     subject = [*_copied_values(source), version]
-    answer = [row.eye, row.status, row.label, row.referable]
+    answer = [
+        row.eye,
+        row.status,
+        row.action,
+        row.referable,
+        *(one.label for one in row.results.values()),
+    ]
 
     def derived_uid(role: str) -> str:
         return uid.generate_uid(entropy_srcs=[role, repr(list(map(str, subject + answer)))])
@@ -167,14 +165,11 @@ def _report(source: Dataset, row: Prediction, version: str) -> Dataset:
         source_images=[
             sr.SourceImageForMeasurementGroup(source.SOPClassUID, source.SOPInstanceUID)
         ],
-        finding_type=_finding(row.label) if row.label else None,
+        finding_type=_finding(row.main.task, row.main.label) if row.main else None,
         finding_sites=[sr.FindingSite(codes.SCT.Eye, laterality=side)],
         algorithm_id=algorithm,
         measurements=[
-            sr.Measurement(
-                _own(f"p {name}", f"Probability of {name}"), round(p, 6), codes.UCUM.NoUnits
-            )
-            for name, p in row.probabilities.items()
+            sr.Measurement(name, value, codes.UCUM.NoUnits) for name, value in _measurements(row)
         ],
         qualitative_evaluations=_evaluations(row),
     )
@@ -206,18 +201,40 @@ def _report(source: Dataset, row: Prediction, version: str) -> Dataset:
     return report
 
 
+def _measurements(row: Prediction) -> Iterator[tuple[Code, float]]:
+    for at, result in enumerate(row.results.values()):
+        task = result.task
+        for label, probability in result.probabilities.items():
+            name = f"{task.name} {label}" if at else label
+            if not (at and task.kind == "binary") or label == PRESENT:
+                name = task.name if at and task.kind == "binary" else name
+                yield _own(f"p {name}", f"Probability of {name}"), round(probability, 6)
+    for name, count in row.counts.items():
+        yield _own(f"n {name}", f"Number of {name}"), count
+
+
 def _evaluations(row: Prediction) -> list[sr.QualitativeEvaluation]:
-    values = {"Status": _own(row.status)}
+    yes_or_no = {True: codes.SCT.Yes, False: codes.SCT.No}
+    values = [(_own("Status"), _own(row.status))]
+    if row.action:
+        values.append((_own("Action"), _own(row.action)))
+    is_dr = bool(row.main and row.main.task.preset)
     if row.referable is not None:
-        values["Referable DR"] = codes.SCT.Yes if row.referable else codes.SCT.No
-    return [sr.QualitativeEvaluation(_own(name), value) for name, value in values.items()]
+        values.append((_own("Referable DR" if is_dr else "Referable"), yes_or_no[row.referable]))
+    for name, result in list(row.results.items())[1:]:
+        if result.task.kind == "binary":
+            values.append((_finding(result.task, PRESENT), yes_or_no[result.label == PRESENT]))
+        else:
+            values.append((_own(name), _finding(result.task, result.label)))
+    if is_dr and not any(map(names_oedema, row.results)):
+        values.append((_finding(binary_task(OEDEMA), PRESENT), _own("not assessed")))
+    return [sr.QualitativeEvaluation(name, value) for name, value in values]
 
 
-def _finding(label: str) -> Code:
-    if label in _SNOMED:
-        value, meaning = _SNOMED[label]
-        return Code(value, "SCT", meaning)
-    return _own(label)
+def _finding(task: Task, label: str) -> Code:
+    if code := snomed_code(task, label):
+        return Code(code[0], "SCT", code[1])
+    return _own(task.name if task.kind == "binary" and label == PRESENT else label)
 
 
 def _own(value: str, meaning: str = "") -> Code:

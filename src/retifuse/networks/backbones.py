@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from retifuse.errors import RetifuseError
+from retifuse.networks.layers import ChannelsLastGelu
 from retifuse.networks.specs import SMALL_VIT, StreamSpec
 
 
@@ -20,6 +21,8 @@ def create_backbone(spec: StreamSpec, size: tuple[int, int], weights: Path | Non
         options["img_size"] = size
     if spec.drop_path:
         options["drop_path_rate"] = spec.drop_path
+    if spec.backbone.startswith("convnext"):
+        options["act_layer"] = ChannelsLastGelu
     if not spec.pretrained:
         return timm.create_model(spec.backbone, pretrained=False, **options)
     if not weights:

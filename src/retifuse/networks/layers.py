@@ -13,6 +13,15 @@ def dense_layers(widths: Sequence[int], activation: Callable[[], nn.Module]) -> 
     return [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())]
 
 
+class ChannelsLastGelu(nn.GELU):
+    """The same function. PyTorch's fast CPU kernel takes only contiguous tensors."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.training or values.ndim != 4 or values.is_contiguous():
+            return super().forward(values)
+        return super().forward(values.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
 class MapAttention(nn.Module):
     """Self-attention between the cells of a feature map, added to it. It starts as no change."""
 

@@ -13,6 +13,8 @@ from retifuse.networks.layers import MapAttention
 from retifuse.networks.specs import SMALL_VIT, StreamSpec, VitSpec
 from retifuse.networks.vit import SmallVit
 
+PYRAMID_STRIDES = (4, 8, 16)
+
 
 class Stream(nn.Module):
     """Takes uint8 batches, channels last, and normalises them as its own weights expect."""
@@ -54,14 +56,38 @@ class Stream(nn.Module):
         return self.pool(self.attention(self.feature_map(images)))
 
     def feature_map(self, images: Tensor) -> Tensor:
+        extract = self.backbone if self.is_small_vit else self.backbone.forward_features
+        return cast(Tensor, extract(self._normalised(images)))
+
+    def with_pyramid(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Its features, and its feature maps at `PYRAMID_STRIDES`."""
+        last, maps = self.backbone.forward_intermediates(
+            self._normalised(images), indices=self._pyramid_levels()
+        )
+        return self.pool(self.attention(last)), maps
+
+    def pyramid_channels(self) -> list[int]:
+        return [self.backbone.feature_info[at]["num_chs"] for at in self._pyramid_levels()]
+
+    def _pyramid_levels(self) -> list[int]:
+        levels = getattr(self.backbone, "feature_info", ())
+        by_stride = {level["reduction"]: at for at, level in enumerate(levels)}
+        has_levels = hasattr(self.backbone, "forward_intermediates")
+        if not (has_levels and by_stride.keys() >= set(PYRAMID_STRIDES)):
+            raise RetifuseError(
+                "A segmentation task needs a CNN as the first stream, with feature maps at strides "
+                "4, 8 and 16. Choose another backbone, such as convnext_atto.d2_in1k."
+            )
+        return [by_stride[stride] for stride in PYRAMID_STRIDES]
+
+    def _normalised(self, images: Tensor) -> Tensor:
         pixels = images.permute(0, 3, 1, 2).float()
         if self.resizes or (self.is_rigid and pixels.shape[2:] != self.size):
             pixels = functional.interpolate(pixels, self.size, mode="bilinear")
         pixels = (pixels - self.mean) / self.std  # a grey image broadcasts to three channels
         if self.training and pixels.device.type != "mps":
             pixels = pixels.contiguous(memory_format=torch.channels_last)
-        extract = self.backbone if self.is_small_vit else self.backbone.forward_features
-        return cast(Tensor, extract(pixels))
+        return pixels
 
     def pool(self, feature_map: Tensor) -> Tensor:
         if self.flattens or self.is_small_vit:

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict
 
 import retifuse
 from retifuse.errors import RetifuseError
-from retifuse.inference.patients import Unit, sum_up
-from retifuse.inference.predictions import Status
+from retifuse.inference.aggregation import Unit, sum_up
+from retifuse.inference.predictions import Action, Status
 from retifuse.serving import views
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.middleware import AccessMiddleware, Limits, RequestLimiter
@@ -33,7 +33,7 @@ _FILES = {"type": "array", "items": _FILE, "maxItems": MAX_FILES}
 
 
 class Row(BaseModel):
-    """As a row of `retifuse predict`, with a `p_<CLASS>` for each class."""
+    """As a row of `retifuse predict`, with the further columns of the model's tasks."""
 
     model_config = ConfigDict(extra="allow")
     file: str
@@ -44,6 +44,7 @@ class Row(BaseModel):
     label: str | None
     confidence: float | None
     reason: str
+    action: Action | None
 
 
 def create_app(
@@ -89,7 +90,7 @@ def create_app(
     async def predict(request: Request, by: Unit = "image", roles: bool = False) -> JSONResponse:
         """A row for each image and each B-scan of a volume. A broken file gets an error row.
 
-        `by` sums them up by eye or by patient.
+        `by` sums them up by eye, patient or visit.
         `roles` adds `role`, which is `slice` on the rows that the next summary stands for.
         """
         columns = [*predictor.columns, *["role"] * roles]

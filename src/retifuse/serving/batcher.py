@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from retifuse.datasets.dataset import Case
 from retifuse.inference.predictions import Prediction
 from retifuse.inference.predictor import Predictor
 
@@ -43,7 +44,7 @@ class RequestBatcher:
 
     def _predict(self, jobs: Sequence[_Job]) -> None:
         try:
-            files = self.predictor.predict_named((name, path) for name, path, _ in jobs)
+            files = self.predictor.predict_cases((Case(name=name), path) for name, path, _ in jobs)
             for (*_, future), rows in zip(jobs, files, strict=True):
                 future.set_result(rows)
         except Exception as error:  # one file must fail neither its neighbours nor the server
@@ -55,4 +56,6 @@ class RequestBatcher:
             cause = type(error).__name__  # its message might name the patient
             log.error("A file could not be processed (%s)", cause)
             reason = f"the file could not be processed ({cause}); try it with `retifuse predict`"
-            jobs[0][2].set_result([Prediction(file=jobs[0][0], status="error", reason=reason)])
+            jobs[0][2].set_result(
+                [Prediction(case=Case(name=jobs[0][0]), status="error", reason=reason)]
+            )

@@ -11,7 +11,7 @@ import uvicorn
 
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath
-from retifuse.inference.routing import load
+from retifuse.inference.loading import load
 from retifuse.progress import log
 from retifuse.serving.api import create_app
 from retifuse.serving.batcher import RequestBatcher
@@ -52,7 +52,7 @@ def serve(
         )
     if (pacs or dicom_callers) and not dicom_port:
         raise RetifuseError("--pacs and --dicom-caller belong to the DICOM node. Add --dicom-port.")
-    predictor = load(*models)
+    predictor = load(*models).predictor
     predictor.models()  # a damaged one must stop the start, not the first request
     with ExitStack() as stack:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -3,25 +3,25 @@
 from pathlib import Path
 from typing import Any
 
-from retifuse.datasets.classes import severity
 from retifuse.errors import RetifuseError
 from retifuse.images.encoding import as_data_url
 from retifuse.images.reader import read_scans
-from retifuse.inference.description import describe_model
-from retifuse.inference.folder import CARD_FILE
-from retifuse.inference.heatmaps import explain, frames_of
-from retifuse.inference.model import Model
+from retifuse.inference.overlays import explain, frames_of
 from retifuse.inference.predictor import Predictor
+from retifuse.models.classifier import Classifier
+from retifuse.models.description import describe_model
+from retifuse.models.folder import CARD_FILE
 
 _SIDE = 1024
 
 
-def describe(model: Model) -> dict[str, Any]:
+def describe(model: Classifier) -> dict[str, Any]:
     card = model.folder / CARD_FILE
     return {
         "modality": model.manifest.preprocessing.modality,
         "classes": model.classes,
-        "severities": [severity(name, model.classes) for name in model.classes],
+        "severities": list(map(model.tasks[0].severity, model.classes)),
+        "tasks": [task.model_dump() for task in model.tasks],
         "facts": describe_model(model.manifest),
         "card": card.read_text(encoding="utf-8") if card.is_file() else "",
     }

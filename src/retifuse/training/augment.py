@@ -1,40 +1,99 @@
 """Preprocessed pictures as another device, operator or export would have given them."""
 
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import cv2
 import numpy as np
 from numpy.random import Generator
 
+from retifuse.arrays import Indices
 from retifuse.images.degrade import compressed, noisier
-from retifuse.images.illumination import NEUTRAL
+from retifuse.images.illumination import NEUTRAL, correct_illumination, with_colour
+from retifuse.images.pixels import resize
 from retifuse.images.scan import Pixels
+from retifuse.networks.heads import NO_LABEL
+from retifuse.presets import OEDEMA
+from retifuse.tasks import Task
+from retifuse.training.oedema import with_oedema
+from retifuse.training.recipe import TrainingSettings
+
+SMALL_SCALE = 0.75
+_FLIP_AXES = {"vertical": 0, "horizontal": 1}
 
 
-def as_another_camera(photo: Pixels, random: Generator) -> Pixels:
+def augmented(
+    picture: Pixels,
+    mask: Pixels,
+    labels: Indices,
+    tasks: Sequence[Task],
+    settings: TrainingSettings,
+    is_small: bool,
+    random: Generator,
+) -> tuple[Pixels, Pixels]:
+    """Drawn oedema changes `labels` in place."""
+    if is_small:
+        height, width = (round(side * SMALL_SCALE) for side in picture.shape[:2])
+        picture = np.atleast_3d(resize(picture, width, height))
+        shape = (height, width, mask.shape[2])
+        mask = resize(mask, width, height).reshape(shape) if mask.any() else np.zeros(shape, "u1")
+    for flip in settings.flips:
+        if random.random() < 0.5:
+            picture, mask = (np.flip(one, _FLIP_AXES[flip]).copy() for one in (picture, mask))
+    main = tasks[0]
+    label = main.classes[labels[0]] if labels[0] != NO_LABEL else None
+    can_draw = OEDEMA in main.classes and label in (*main.normal, OEDEMA) and not mask.size
+    if can_draw and random.random() < settings.drawn_oedema:
+        picture = with_oedema(picture, random, cysts=label != OEDEMA)
+        labels[0] = main.classes.index(OEDEMA)
+    if not settings.other_devices:
+        return picture, mask
+    return (augment_photograph if picture.shape[2] == 3 else augment_bscan)(picture, mask, random)
+
+
+def augment_photograph(photo: Pixels, mask: Pixels, random: Generator) -> tuple[Pixels, Pixels]:
     """Any rotation, another field of view and frame, colour response and sharpness."""
     size, fill = photo.shape[1::-1], [NEUTRAL] * 3
     if random.random() < 0.3:
         photo = _with_dust(photo, random)
+    if random.random() < 0.15:
+        photo = _from_a_poor_file(photo, random)
     zoom = _around_one(random, 0.15) * 1.05
     matrix = cv2.getRotationMatrix2D((0, 0), random.uniform(0, 360), zoom)[:, :2]
     matrix = np.diag([random.choice([-1, 1]), _around_one(random, 0.15)]) @ matrix
     centre = np.array(size) / 2
-    shift = centre - matrix @ centre + random.uniform(-0.04, 0.04, 2) * size
-    photo = cast(
-        Pixels,
-        cv2.warpAffine(photo, np.c_[matrix, shift], size, flags=cv2.INTER_CUBIC, borderValue=fill),
-    )
+    warp = np.c_[matrix, centre - matrix @ centre + random.uniform(-0.04, 0.04, 2) * size]
+    photo = cast(Pixels, cv2.warpAffine(photo, warp, size, flags=cv2.INTER_CUBIC, borderValue=fill))
+    mask = _each_class(mask, lambda one: cv2.warpAffine(one, warp, size))
     # The frame's shape tells the camera, and in many data sets the camera tells the grade.
     if random.random() < 0.5:
         frame = np.zeros(photo.shape[:2], np.uint8)
         radii = np.round(random.uniform(0.46, 0.62, 2) * size).astype(int).tolist()
         cv2.ellipse(frame, centre.astype(int).tolist(), radii, 0, 0, 360, (1,), -1)
         photo[frame == 0] = fill
+        mask = _each_class(mask, lambda one: one * frame)
     gains = _around_one(random, 0.3) * np.exp(random.uniform(-1, 1, 3) * (0.35, 0.1, 0.5))
     mixing = np.diag(gains) + random.normal(0, 0.06, (3, 3))
     photo = cast(Pixels, cv2.transform(photo, np.c_[mixing, fill - mixing @ fill]))
-    return _as_another_export(photo, random, noise=4)
+    return _as_another_export(photo, random, noise=4), mask
+
+
+def _from_a_poor_file(photo: Pixels, random: Generator) -> Pixels:
+    """Small or heavily compressed before its lighting was corrected, which amplifies the blocks."""
+    height, width = photo.shape[:2]
+    is_flat = cv2.inRange(photo, (NEUTRAL,) * 3, (NEUTRAL,) * 3)
+    inside = 255 - cv2.morphologyEx(is_flat, cv2.MORPH_OPEN, np.ones((7, 7), np.uint8))
+    colour = random.uniform((110, 55, 15), (210, 120, 70)) * _around_one(random, 0.3)
+    scale = np.exp(random.uniform(-0.8, 0.5))
+    stored = resize(with_colour(photo, colour), round(scale * width), round(scale * height))
+    stored = resize(compressed(stored, int(random.integers(8, 60))), width, height)
+    return correct_illumination(cast(Pixels, cv2.bitwise_and(stored, stored, mask=inside)))
+
+
+def _each_class(mask: Pixels, transform: Callable[[Pixels], np.ndarray]) -> Pixels:
+    return (
+        np.dstack([transform(cast(Pixels, one)) for one in cv2.split(mask)]) if mask.any() else mask
+    )
 
 
 def _with_dust(photo: Pixels, random: Generator) -> Pixels:
@@ -50,7 +109,7 @@ def _with_dust(photo: Pixels, random: Generator) -> Pixels:
     return cast(Pixels, cv2.add(photo, change, dtype=cv2.CV_8U))
 
 
-def as_another_scanner(scan: Pixels, random: Generator) -> Pixels:
+def augment_bscan(scan: Pixels, mask: Pixels, random: Generator) -> tuple[Pixels, Pixels]:
     """Another width of field, scale, curve, grey scale and speckle; shadows and an optic disc."""
     height, width = scan.shape[:2]
     across, down = np.linspace(-1, 1, width), np.linspace(-1, 1, height)[:, np.newaxis]
@@ -88,7 +147,8 @@ def as_another_scanner(scan: Pixels, random: Generator) -> Pixels:
         levels = cv2.GaussianBlur(levels, (0, 0), random.uniform(0.5, 1.3))
     levels += random.uniform(-0.05, 0.08)
     scan = (255 * levels).clip(0, 255).astype(np.uint8).reshape(scan.shape)
-    return _as_another_export(scan, random, noise=25)
+    mask = _each_class(mask, lambda one: cv2.remap(one, *places, cv2.INTER_LINEAR))
+    return _as_another_export(scan, random, noise=25), mask
 
 
 def _bump(places: np.ndarray, centre: float, reach: float) -> np.ndarray:

@@ -1,21 +1,19 @@
 """A stage's whole state in one safetensors file, replaced atomically. No pickle."""
 
-import errno
 import json
-import os
-import re
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from retifuse.errors import readable
 from retifuse.files import replacing
+from retifuse.models.migrations import migrate_weights
 
 _START_AGAIN = "Delete the run's checkpoint folder, and repeat the command to train anew."
 
@@ -28,6 +26,7 @@ class Position:
     step: int = 0  # finished steps of the next one
     loss_sum: float = 0
     correct: int = 0
+    unlabelled: int = 0  # images without a label for the main task
     seconds: float = 0
     history: list[dict[str, Any]] = field(default_factory=list)
 
@@ -38,7 +37,7 @@ def save_weights(path: Path, module: nn.Module) -> None:
 
 def load_weights(path: Path, module: nn.Module) -> None:
     with readable(path, _START_AGAIN):
-        module.load_state_dict(load_file(path))
+        module.load_state_dict(migrate_weights(load_file(path)))
 
 
 def save_checkpoint(
@@ -62,8 +61,9 @@ def load_checkpoint(
     for key, tensor in load_file(path).items():
         owner, name = key.split("/")
         parts[owner][name] = tensor
-    module.load_state_dict(parts.pop("module"))
-    parameters = optimizer.param_groups[0]["params"]
+    with readable(path, _START_AGAIN):
+        module.load_state_dict(migrate_weights(parts.pop("module")))
+    parameters = [one for group in optimizer.param_groups for one in group["params"]]
     state = {
         # A fused optimiser walks raw memory, so its moments must be laid out like their weights.
         # All are copied: Windows cannot replace a file that is still mapped.
@@ -90,11 +90,6 @@ def _note(path: Path, key: str) -> Any:
 
 
 def _save(path: Path, tensors: dict[str, Tensor], notes: dict[str, str]) -> None:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as scratch:
-        plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        try:
-            save_file(plain, scratch, notes or None)
-        except SafetensorError as error:  # it gives the system's error only as text
-            number = re.search(r"os error (\d+)", str(error))
-            code = int(number[1]) if number and os.name == "posix" else errno.EIO
-            raise OSError(code, os.strerror(code)) from error
+        scratch.write_bytes(save(plain, notes or None))

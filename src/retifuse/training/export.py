@@ -1,7 +1,6 @@
 """Writing a trained network as a model folder."""
 
 import logging
-import shutil
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -14,21 +13,22 @@ from torch import Tensor, nn
 
 from retifuse import __version__
 from retifuse.errors import RetifuseError
-from retifuse.inference.cloud import Cloud
-from retifuse.inference.folder import CLASSES_FILE, ONNX_FILE, WEIGHTS_FILE, write_manifest
-from retifuse.inference.judging import softmax
-from retifuse.inference.manifest import Manifest
-from retifuse.inference.runtime import (
+from retifuse.models.classifier import softmax
+from retifuse.models.folder import CLASSES_FILE, ONNX_FILE, WEIGHTS_FILE, write_manifest
+from retifuse.models.manifest import Manifest
+from retifuse.models.ood import MahalanobisDetector
+from retifuse.models.runtime import (
     FEATURES,
     INPUT_NAME,
-    LOGITS,
+    MAPS,
     STREAM_LOGITS,
     Runtime,
+    logits_name,
     network_file,
 )
 from retifuse.networks.network import Network
+from retifuse.training.batches import TrainingData
 from retifuse.training.checkpoints import save_weights
-from retifuse.training.feeding import Examples
 from retifuse.training.quantising import add_int8
 
 _TOLERANCE = 1e-3  # in probability
@@ -42,7 +42,8 @@ class _Exported(nn.Module):
     def __init__(self, network: Network, typical: Tensor) -> None:
         super().__init__()
         self.network = network
-        self.names = [LOGITS, FEATURES]
+        self.names = [*map(logits_name, range(len(network.heads))), FEATURES]
+        self.names += [MAPS] * bool(network.segmentation)
         if len(network.widths) > 1:
             self.names.append(STREAM_LOGITS)
             owners = torch.repeat_interleave(torch.tensor(network.widths))
@@ -51,14 +52,16 @@ class _Exported(nn.Module):
             self.filler = network.streams(typical).mean(0) * (1 - self.kept)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        streams, fusion, head = self.network.streams(images), self.network.fusion, self.network.head
-        if STREAM_LOGITS not in self.names:
-            features = head[:-1](fusion(streams))
-            return head[-1](features), features
-        cases = torch.cat([streams[:, None], streams[:, None] * self.kept + self.filler], dim=1)
-        features = head[:-1](fusion(cases.flatten(0, 1))).unflatten(0, (-1, cases.shape[1]))
-        logits = head[-1](features)
-        return logits[:, 0], features[:, 0], logits[:, 1:]
+        features, local = self.network.encode(images)
+        logits, embedding, maps = self.network.classify(features, local)
+        outputs = [*logits, embedding, *([] if maps is None else [maps])]
+        if STREAM_LOGITS in self.names:
+            count = len(self.kept)
+            alone = (features[:, None] * self.kept + self.filler).flatten(0, 1)
+            repeated = local and (local[0], local[1].repeat_interleave(count, dim=0))
+            main = self.network.classify(alone, repeated).logits[0]
+            outputs.append(torch.unflatten(main, 0, (-1, count)))
+        return tuple(outputs)
 
 
 def library_versions() -> dict[str, str]:
@@ -66,33 +69,38 @@ def library_versions() -> dict[str, str]:
 
 
 @torch.no_grad()
-def export_model(folder: Path, network: Network, manifest: Manifest, examples: Examples) -> None:
+def export_model(folder: Path, network: Network, manifest: Manifest, data: TrainingData) -> None:
     """Raises unless ONNX Runtime agrees with PyTorch."""
     network.cpu().eval()
     network.to(memory_format=torch.contiguous_format)
     save_weights(folder / WEIGHTS_FILE, network)
-    shuffled = np.random.default_rng(0).permutation(examples.train)
-    exported = _Exported(network, torch.from_numpy(examples.inputs[shuffled[:32]])).eval()
+    shuffled = np.random.default_rng(0).permutation(data.train)
+    exported = _Exported(network, torch.from_numpy(data.inputs[shuffled[:32]])).eval()
     export_onnx(folder / ONNX_FILE, exported, manifest.preprocessing.shape, exported.names)
-    shutil.copymode(folder / ONNX_FILE, folder / WEIGHTS_FILE)  # safetensors saves privately
 
-    runtime, pictures = Runtime(folder / ONNX_FILE), examples.inputs[examples.val[:5]]
-    original = network(torch.from_numpy(pictures)).numpy()
-    gap = np.abs(softmax(runtime.run(pictures)[LOGITS]) - softmax(original)).max()
+    runtime, pictures = Runtime(folder / ONNX_FILE), data.inputs[data.val[:5]]
+    outputs, originals = runtime.run(pictures), network(torch.from_numpy(pictures)).logits
+    gap = np.max(
+        [
+            np.abs(softmax(outputs[logits_name(at)]) - softmax(logits.numpy())).max()
+            for at, logits in enumerate(originals)
+        ]
+    )
     if not gap <= _TOLERANCE:
         raise RetifuseError(
             f"The exported network differs from the trained one by {gap:.2g} in probability. "
             "Upgrade torch and onnxruntime and repeat the command; the training is kept."
         )
-    manifest = manifest.model_copy(update={"int8": add_int8(folder, manifest, examples)})
+    manifest = manifest.model_copy(update={"int8": add_int8(folder, manifest, data)})
     if manifest.int8.used:
         runtime = Runtime(folder / network_file(manifest))
-    by_class = [shuffled[examples.targets[shuffled] == at] for at in range(len(examples.classes))]
+    labels = data.labels[:, 0]
+    by_class = [shuffled[labels[shuffled] == at] for at in range(len(manifest.classes))]
     # The centre of one or two images would be a record of those images.
     if min(map(len, by_class)) >= _FEWEST_FOR_A_CENTRE:
         rows = np.concatenate([own[:_TYPICAL_PER_CLASS] for own in by_class])
-        features = runtime.run([examples.inputs[row] for row in rows])[FEATURES]
-        Cloud.fit(features, examples.targets[rows]).save(folder / CLASSES_FILE)
+        features = runtime.run([data.inputs[row] for row in rows], [FEATURES])[FEATURES]
+        MahalanobisDetector.fit(features, labels[rows]).save(folder / CLASSES_FILE)
         manifest = manifest.model_copy(update={"checks": ("classes",)})
     write_manifest(folder, manifest)
 

@@ -8,19 +8,21 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from retifuse.errors import RetifuseError
 from retifuse.files import write_json
+from retifuse.networks.network import Network
 from retifuse.progress import log
-from retifuse.training import team
-from retifuse.training.feeding import Examples
+from retifuse.training import distributed
+from retifuse.training.batches import TrainingData
 
 Precision = Literal["float32", "bfloat16", "float16"]
 
+Module = TypeVar("Module", bound=nn.Module)
 _WORTHWHILE_SPEEDUP = 1.4
 
 
@@ -34,7 +36,7 @@ class Hardware:
             return torch.autocast("cpu", enabled=False)
         return torch.autocast(self.device.type, getattr(torch, self.precision))
 
-    def place(self, module: nn.Module) -> nn.Module:
+    def place(self, module: Module) -> Module:
         module.to(self.device)
         if self.device.type != "mps":  # whose backward pass mishandles channels-last weights
             module.to(memory_format=torch.channels_last)
@@ -51,17 +53,17 @@ def pick_device(name: str | None) -> torch.device:
 
 
 def choose_hardware(
-    device: torch.device, asked: Precision | Literal["auto"], network: nn.Module, examples: Examples
+    device: torch.device, asked: Precision | Literal["auto"], network: Network, data: TrainingData
 ) -> Hardware:
-    trial_batch = torch.from_numpy(examples.inputs[examples.train[:16]])
+    trial_batch = torch.from_numpy(data.inputs[data.train[:16]])
     precision = pick_precision(device, network, trial_batch) if asked == "auto" else asked
-    precision = team.gather(precision)[0]
-    sizes = len(examples.train), len(examples.val)
+    precision = distributed.gather(precision)[0]
+    sizes = len(data.train), len(data.val)
     log.info("Training on %d images, validating on %d; %s in %s", *sizes, device, precision)
     return Hardware(device, precision)
 
 
-def pick_precision(device: torch.device, network: nn.Module, batch: Tensor) -> Precision:
+def pick_precision(device: torch.device, network: Network, batch: Tensor) -> Precision:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return "bfloat16" if native else "float16"
@@ -69,7 +71,7 @@ def pick_precision(device: torch.device, network: nn.Module, batch: Tensor) -> P
     return "bfloat16" if has_bfloat16 and _bfloat16_pays(network, batch) else "float32"
 
 
-def _bfloat16_pays(network: nn.Module, batch: Tensor) -> bool:
+def _bfloat16_pays(network: Network, batch: Tensor) -> bool:
     """On a CPU it speeds some networks up and slows others down, so it is timed.
 
     The verdict is kept: a close call must not fall differently when a seed is run again.
@@ -89,12 +91,12 @@ def _bfloat16_pays(network: nn.Module, batch: Tensor) -> bool:
     return pays
 
 
-def _step_seconds(network: nn.Module, batch: Tensor, hardware: Hardware) -> float:
+def _step_seconds(network: Network, batch: Tensor, hardware: Hardware) -> float:
     seconds = []
     for _ in range(3):
         start = time.perf_counter()
         with hardware.autocast():
-            output = network(batch)
+            output = network(batch).logits[0]
         output.sum().backward()
         seconds.append(time.perf_counter() - start)
     return min(seconds)

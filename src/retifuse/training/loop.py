@@ -6,10 +6,11 @@ steps that an unbroken one would.
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,16 +19,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from retifuse.arrays import Indices
-from retifuse.datasets.classes import is_ordered
 from retifuse.errors import RetifuseError
-from retifuse.progress import Meter, log
-from retifuse.training import checkpoints, team
+from retifuse.networks.heads import NO_LABEL, ClassificationHead
+from retifuse.networks.network import Network, NetworkOutputs
+from retifuse.progress import ProgressBar, log
+from retifuse.training import checkpoints, distributed
+from retifuse.training.batches import (
+    Batch,
+    Sampler,
+    TrainingData,
+    batch_loader,
+    split_into_batches,
+    training_batch,
+)
 from retifuse.training.checkpoints import Position
-from retifuse.training.feeding import Examples, epoch_order, training_batch
 from retifuse.training.hardware import Hardware
-from retifuse.training.objective import label_loss, with_teacher
 from retifuse.training.recipe import StudentSettings, TrainingSettings
-from retifuse.training.schedules import learning_rate
 
 SECONDS_BETWEEN_CHECKPOINTS = 60
 
@@ -36,25 +43,35 @@ SECONDS_BETWEEN_CHECKPOINTS = 60
 class Stage:
     number: int
     name: str
-    module: nn.Module
-    examples: Examples
-    teacher: tuple[nn.Module, StudentSettings] | None = None
-
-
-def batches(rows: Indices, size: int, least: int = 2) -> list[Indices]:
-    """Nearly equal batches of at most `size`, but never of one, which batch norm cannot take."""
-    return np.array_split(rows, max(1, min(math.ceil(len(rows) / size), len(rows) // least)))
+    network: Network
+    data: TrainingData
+    teacher: tuple[Network, StudentSettings] | None = None
 
 
 @torch.no_grad()
 def infer(
     module: nn.Module, inputs: NDArray[Any], rows: Indices, batch_size: int, hardware: Hardware
-) -> Iterator[tuple[Indices, Tensor]]:
+) -> Iterator[tuple[Indices, Any]]:
+    """Each batch's rows, and what the module makes of them."""
     module.eval()
-    for batch in batches(rows, batch_size):
+    for batch in split_into_batches(rows, batch_size) if len(rows) else ():
         with hardware.autocast():
             outputs = module(torch.from_numpy(inputs[batch]).to(hardware.device))
-        yield batch, outputs.float().cpu()
+        yield batch, outputs
+
+
+def learning_rate(settings: TrainingSettings, progress: float, losses: Sequence[float]) -> float:
+    """`progress` runs from 0 to 1 over the stage; `losses` are past epochs' training losses."""
+    if progress < settings.warmup:
+        return settings.learning_rate * max(0.02, progress / settings.warmup)
+    match settings.schedule:
+        case "constant":
+            return settings.learning_rate
+        case "cosine":
+            return settings.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+        case "drop-on-rise":
+            rises = sum(later > earlier for earlier, later in pairwise(losses))
+            return settings.learning_rate * 0.1**rises
 
 
 class Trainer:
@@ -62,114 +79,150 @@ class Trainer:
         self, stage: Stage, settings: TrainingSettings, hardware: Hardware, folder: Path
     ) -> None:
         self.stage, self.settings, self.hardware = stage, settings, hardware
-        self.module = hardware.place(stage.module)
-        self.learner = team.synchronised(self.module)
+        self.network, self.data = hardware.place(stage.network), stage.data
+        self.optimizer = _optimizer(self.network, settings, has_masks=bool(self.data.masks))
+        self.learner = distributed.synchronised(self.network)
+        self.sampler = Sampler(self.data, settings)
+        self.offsets = [
+            settings.logit_adjustment
+            * torch.tensor(self.sampler.logit_offsets(at), dtype=torch.float32).to(hardware.device)
+            for at in range(len(self.network.heads))
+        ]
         self.checkpoint = folder / f"stage-{stage.number}.safetensors"
         self.best = folder / f"stage-{stage.number}-best.safetensors"
         self.position = checkpoints.read_position(self.checkpoint)
-        self.steps = len(self._batches(stage.examples.train))
-        self.optimizer = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[settings.optimizer](
-            self.module.parameters(), weight_decay=settings.weight_decay, fused=True
-        )
+        self.steps = len(self._batches(np.arange(self.sampler.epoch_size)))
         self.scaler = torch.GradScaler("cuda", enabled=hardware.precision == "float16")
         self.saved_at = time.monotonic()
 
     def run(self) -> list[dict[str, Any]]:
-        """Train on from the checkpoint; leave the chosen weights in the module."""
+        """Train on from the checkpoint; leave the chosen weights in the network."""
         if self.checkpoint.exists():
-            checkpoints.load_checkpoint(self.checkpoint, self.module, self.optimizer, self.scaler)
+            checkpoints.load_checkpoint(self.checkpoint, self.network, self.optimizer, self.scaler)
         epochs = self.settings.epochs
         done = self.position.epoch * self.steps + self.position.step
-        with Meter(self.stage.name, epochs * self.steps, done=done) as meter:
+        with ProgressBar(self.stage.name, epochs * self.steps, done=done) as bar:
             while self.position.epoch < epochs:
-                meter.title = f"{self.stage.name}, epoch {self.position.epoch + 1} of {epochs}"
-                self._train_epoch(meter)
+                bar.title = f"{self.stage.name}, epoch {self.position.epoch + 1} of {epochs}"
+                self._train_epoch(bar)
                 self._close_epoch()
-        team.wait()
+        distributed.barrier()
         if self.settings.keep == "best":
-            checkpoints.load_weights(self.best, self.module)
+            checkpoints.load_weights(self.best, self.network)
         self.optimizer.zero_grad()
         return self.position.history
 
-    def _train_epoch(self, meter: Meter) -> None:
+    def _train_epoch(self, bar: ProgressBar) -> None:
         position = self.position
-        order = epoch_order(self.stage.examples, self.settings.balance, self._random())
-        self.module.train()
-        for batch in self._batches(order)[position.step :]:
-            started = time.monotonic()
-            self.train_step(batch)
+        batches = self._batches(self.sampler.epoch_order(self._random()))
+
+        def make_batch(step: int) -> Batch:
+            rows, random = distributed.own_part(batches[step]), self._random(step + 1)
+            return training_batch(self.data, rows, self.settings, self._progress(step), random)
+
+        self.network.train()
+        started = time.monotonic()
+        for batch in batch_loader(
+            make_batch, range(position.step, self.steps), self.hardware.device
+        ):
+            self.train_step(batch, len(batches[position.step]))
             position.step += 1
             position.seconds += time.monotonic() - started
-            meter.advance()
+            started = time.monotonic()
+            bar.advance()
             if self._is_due() and position.step < self.steps:
                 self._save()
 
-    def train_step(self, batch: Indices) -> None:
-        examples, position, device = self.stage.examples, self.position, self.hardware.device
-        random, rows = self._random(position.step + 1), team.share(batch)
-        torch.manual_seed(int(random.integers(2**63)))
-        arrays = training_batch(
-            examples, rows, self.settings, self._progress(position.step), random
-        )
-        inputs, targets = (torch.from_numpy(array).to(device) for array in arrays)
-
-        self.optimizer.param_groups[0]["lr"] = self._rate(position.step)
+    def train_step(self, batch: Batch, size: int) -> None:
+        """`batch` is this process's part of `size` images."""
+        position = self.position
+        batch = Batch(*(one.to(self.hardware.device, non_blocking=True) for one in batch))
+        torch.manual_seed(int(self._random(position.step + 1).integers(2**63)))
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["factor"] * self._rate(position.step)
         self.optimizer.zero_grad()
         with self.hardware.autocast():
-            logits = self.learner(inputs).float()
-            loss = label_loss(logits, targets, self.settings, is_ordered(examples.classes))
-            if self.stage.teacher:
-                teacher, teaching = self.stage.teacher
-                with torch.no_grad():
-                    taught = teacher.eval()(inputs).float()
-                loss = with_teacher(loss, logits, taught, teaching)
-        weight = len(rows) * team.size() / len(batch)  # shares may differ by one image
-        self.scaler.scale(weight * loss).backward()  # type: ignore[no-untyped-call]
+            outputs = self.learner(batch.inputs)
+            loss = self._loss(outputs, batch).sum()
+        self.scaler.scale(loss * distributed.world_size() / size).backward()  # type: ignore[no-untyped-call]
         if self.settings.clip_norm:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.module.parameters(), self.settings.clip_norm)
+            nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        own = loss.item() * len(rows), int((logits.argmax(1) == targets).sum())
-        losses, hits = zip(*team.gather(own), strict=True)
-        position.loss_sum += self._finite(sum(losses))
-        position.correct += sum(hits)
+        main = batch.labels[:, 0]
+        own = [loss, (outputs.logits[0].argmax(1) == main).sum(), (main == NO_LABEL).sum()]
+        losses, hits, unlabelled = np.sum(distributed.gather([one.item() for one in own]), axis=0)
+        position.loss_sum += self._finite(float(losses))
+        position.correct += int(hits)
+        position.unlabelled += int(unlabelled)
 
-    def _validate(self) -> tuple[Tensor, Tensor]:
-        examples, size = self.stage.examples, self.settings.batch_size
-        for buffer in self.module.buffers() if team.size() > 1 else ():
-            torch.distributed.broadcast(buffer, 0)  # batch norm's statistics, as they are saved
-        rows = team.share(examples.val)
-        own = (
-            list(infer(self.module, examples.inputs, rows, size, self.hardware))
-            if len(rows)
-            else []
+    def _loss(self, outputs: NetworkOutputs, batch: Batch) -> Tensor:
+        """For each image, over all tasks."""
+        parts = zip(self.network.heads, outputs.logits, self.offsets, batch.labels.T, strict=True)
+        losses = [
+            cast(ClassificationHead, head).loss(
+                logits + offsets[batch.rows], labels, self.settings.ordinal
+            )
+            for head, logits, offsets, labels in parts
+        ]
+        if self.network.segmentation and outputs.maps is not None and batch.masks.shape[1]:
+            losses.append(self.network.segmentation.loss(outputs.maps, batch.masks, batch.has_mask))
+        loss = torch.stack(losses).sum(0)
+        if not self.stage.teacher:
+            return loss
+        teacher, settings = self.stage.teacher
+        with torch.no_grad():
+            taught = teacher.eval()(batch.inputs).logits
+        gaps = [
+            _distillation_loss(*pair, settings.temperature)
+            for pair in zip(outputs.logits, taught, strict=True)
+        ]
+        return torch.lerp(loss, torch.stack(gaps).sum(0), settings.teacher_share)
+
+    def _validate(self) -> tuple[float, float]:
+        """The mean loss over the classification tasks, and the main task's accuracy."""
+        distributed.broadcast_buffers(self.network)
+        rows, size = distributed.own_part(self.data.val), self.settings.batch_size
+        own = [
+            (batch, [logits.cpu() for logits in outputs.logits])
+            for batch, outputs in infer(self.network, self.data.inputs, rows, size, self.hardware)
+        ]
+        places, logits = zip(
+            *(one for part in distributed.gather(own) for one in part), strict=True
         )
-        places, logits = zip(*(pair for part in team.gather(own) for pair in part), strict=True)
-        return torch.cat(logits), torch.from_numpy(examples.targets[np.concatenate(places)])
+        labels = torch.from_numpy(self.data.labels[np.concatenate(places)])
+        by_task = [torch.cat(task) for task in zip(*logits, strict=True)]
+        losses = [
+            functional.cross_entropy(task, truth, ignore_index=NO_LABEL).item()
+            for task, truth in zip(by_task, labels.T, strict=True)
+            if (truth != NO_LABEL).any()
+        ]
+        is_right = (by_task[0].argmax(1) == labels[:, 0])[labels[:, 0] != NO_LABEL]
+        return self._finite(float(np.mean(losses))), is_right.double().mean().item()
 
     def _close_epoch(self) -> None:
-        examples, position = self.stage.examples, self.position
-        logits, targets = self._validate()
+        position, (loss, accuracy) = self.position, self._validate()
         record: dict[str, Any] = {
             "stage": self.stage.name,
             "epoch": position.epoch + 1,
             "learning_rate": self._rate(0),
-            "train_loss": position.loss_sum / len(examples.train),
-            "train_accuracy": position.correct / len(examples.train),
-            "val_loss": self._finite(functional.cross_entropy(logits, targets).item()),
-            "val_accuracy": (logits.argmax(1) == targets).double().mean().item(),
+            "train_loss": position.loss_sum / self.sampler.epoch_size,
+            "train_accuracy": position.correct
+            / max(1, self.sampler.epoch_size - position.unlabelled),
+            "val_loss": loss,
+            "val_accuracy": accuracy,
             "seconds": round(position.seconds, 1),
         }
-        is_best = all(record["val_loss"] < past["val_loss"] for past in position.history)
-        if self.settings.keep == "best" and is_best and team.is_leader():
-            checkpoints.save_weights(self.best, self.module)
+        is_best = all(loss < past["val_loss"] for past in position.history)
+        if self.settings.keep == "best" and is_best and distributed.is_rank_zero():
+            checkpoints.save_weights(self.best, self.network)
         self.position = Position(epoch=position.epoch + 1, history=[*position.history, record])
         if self._is_due() or self.position.epoch in (1, self.settings.epochs):
             self._save()
         log.info(
             "%(stage)s, epoch %(epoch)d: rate %(learning_rate).1e, loss %(train_loss).3f, "
-            "validation loss %(val_loss).3f and accuracy %(val_accuracy).3f",
+            "validation loss %(val_loss).3f",
             record,
         )
 
@@ -182,7 +235,7 @@ class Trainer:
 
     def _random(self, step: int = 0) -> np.random.Generator:
         seeds = [self.settings.seed, self.stage.number, self.position.epoch, step]
-        seeds += [team.rank()] if step else []  # the order is shared, the augmentation is not
+        seeds += [distributed.rank()] if step else []  # all share the order, not the augmentation
         return np.random.default_rng(seeds)
 
     def _finite(self, loss: float) -> float:
@@ -197,13 +250,38 @@ class Trainer:
         return time.monotonic() - self.saved_at >= SECONDS_BETWEEN_CHECKPOINTS
 
     def _batches(self, rows: Indices) -> list[Indices]:
-        """The team shares each batch, so its size does not change what is learnt."""
-        return batches(rows, self.settings.batch_size, 2 * team.size())
+        """The processes share each batch, so their number does not change its size."""
+        return split_into_batches(rows, self.settings.batch_size, 2 * distributed.world_size())
 
     def _save(self) -> None:
-        if not team.is_leader():
-            return
-        checkpoints.save_checkpoint(
-            self.checkpoint, self.position, self.module, self.optimizer, self.scaler
-        )
-        self.saved_at = time.monotonic()
+        if distributed.is_rank_zero():
+            checkpoints.save_checkpoint(
+                self.checkpoint, self.position, self.network, self.optimizer, self.scaler
+            )
+            self.saved_at = time.monotonic()
+
+
+def _optimizer(
+    network: Network, settings: TrainingSettings, *, has_masks: bool
+) -> torch.optim.Optimizer:
+    """Also freezes the layers that are not to learn."""
+    for layer in network.modules() if settings.freeze_depthwise else ():
+        if isinstance(layer, nn.Conv2d) and 1 < layer.groups == layer.in_channels:
+            layer.requires_grad_(False)
+    if network.segmentation and not has_masks:
+        network.segmentation.requires_grad_(False)
+    named = list(network.named_parameters())
+    groups = [
+        {
+            "params": [p for name, p in named if name.startswith("streams.") == is_stream],
+            "factor": f,
+        }
+        for is_stream, f in ((True, 1), (False, settings.head_rate_factor))
+    ]
+    kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    return kind(groups, weight_decay=settings.weight_decay, fused=True)
+
+
+def _distillation_loss(logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
+    own, wanted = (logits / temperature).log_softmax(1), (taught / temperature).softmax(1)
+    return temperature**2 * functional.kl_div(own, wanted, reduction="none").sum(1)

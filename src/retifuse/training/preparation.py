@@ -1,82 +1,95 @@
 """Before the first step: decode each image once into a cache, audit, and split."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from retifuse.datasets.auditing import audit_survey
-from retifuse.datasets.dataset import Dataset, list_some
+from retifuse.datasets.auditing import audit_index
+from retifuse.datasets.dataset import Case, Dataset, list_some
 from retifuse.datasets.duplicates import copy_groups
-from retifuse.datasets.exposure import Exposure
-from retifuse.datasets.labels import ClassMap, derive_classes
-from retifuse.datasets.ledger import LEDGER_FILE, Ledger
+from retifuse.datasets.index import DatasetIndex, index_cases
+from retifuse.datasets.seen_images import SeenImages
+from retifuse.datasets.split_record import SPLIT_RECORD_FILE, SplitRecord
 from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE, assign_splits
-from retifuse.datasets.survey import Survey, survey
 from retifuse.errors import RetifuseError
-from retifuse.files import write_json, writing
-from retifuse.images.preprocess import Preprocessing, check_modality, preprocess
+from retifuse.files import write_json
+from retifuse.images.masks import read_mask
+from retifuse.images.preprocess import Preprocessing, check_modality, prepare_picture
 from retifuse.images.scan import Scan
+from retifuse.models.input_check import SHAPES, thumbnail
+from retifuse.networks.heads import NO_LABEL
 from retifuse.progress import log
-from retifuse.spreadsheets import write_csv
-from retifuse.training import team
+from retifuse.spreadsheets import write_table
+from retifuse.tasks import Task, classification_tasks, mask_column, segmentation_task
+from retifuse.training import distributed
+from retifuse.training.batches import Masks, TrainingData
 from retifuse.training.caches import mapped_array
-from retifuse.training.feeding import Examples
 from retifuse.training.recipe import Recipe
-from retifuse.training.run import IMAGE_CACHE, SPLIT_FILE, Run
+from retifuse.training.run import IMAGE_CACHE, MASK_CACHE, SPLIT_FILE, THUMBNAIL_CACHE, Run
 
-_SPLIT_COLUMNS = ("image", "label", "patient", "eye", "split")
-
-
-def trainable(
-    dataset: Dataset, recipe: Recipe, class_map: Mapping[str, str] | None
-) -> tuple[Dataset, tuple[str, ...]]:
-    dataset, classes = derive_classes(dataset, ClassMap(class_map), recipe.dr_class_names)
-    dataset.require_sound()
-    if len(classes) < 2:
-        raise RetifuseError(
-            f"Training needs two classes or more, and {dataset.source} has {list(classes)}."
-        )
-    log.info("Recipe %s; classes %s", recipe.name, ", ".join(classes))
-    if any(sample.split for sample in dataset.samples):
-        log.info("The data's own split is used; --split-column none draws the recipe's instead")
-    return dataset, classes
+_FEWEST_IN_A_SOURCE = 30  # smaller sources are pooled, since their class shares are noise
 
 
 def prepare(
-    run: Run,
-    dataset: Dataset,
-    classes: Sequence[str],
-    recipe: Recipe,
-    learnt: Exposure | None = None,
-) -> tuple[Examples, Ledger]:
-    """`learnt` is what the model that this run goes on from has met."""
-    cache = run.checkpoint / IMAGE_CACHE
+    run: Run, dataset: Dataset, recipe: Recipe, seen: SeenImages | None = None
+) -> tuple[TrainingData, SplitRecord]:
+    """`seen` are the images of the model that this run goes on from."""
     if run.has_progress:
         log.info("Resuming %s", run.folder)
-    if team.is_leader() and not (cache.exists() and (run.folder / LEDGER_FILE).exists()):
-        seen = fill_cache(cache, dataset, recipe.preprocessing)
-        _audit_and_split(run, dataset, classes, recipe, seen, learnt)
-    team.wait()
-    ledger = Ledger.load(run.folder)
-    examples = Examples(
-        inputs=np.load(cache, mmap_mode="r"),
-        classes=tuple(classes),
-        targets=np.array([classes.index(sample.label) for sample in dataset.samples]),
-        train=np.flatnonzero(ledger.splits == "train"),
-        val=np.flatnonzero(ledger.splits == "val"),
+    caches = [
+        run.checkpoint / IMAGE_CACHE,
+        run.checkpoint / THUMBNAIL_CACHE,
+        run.folder / SPLIT_RECORD_FILE,
+    ]
+    if distributed.is_rank_zero() and not all(map(Path.exists, caches)):
+        index = fill_caches(run.checkpoint, dataset, recipe.preprocessing)
+        _audit_and_split(run, dataset, recipe, index, seen)
+    distributed.barrier()
+    record, cases = SplitRecord.load(run.folder), dataset.cases
+    paths, sizes = _mask_paths(dataset), Counter(case.source for case in cases)
+    masks = None
+    if (has_mask := (paths != "").any(axis=1)).any():
+        places = np.where(has_mask, has_mask.cumsum() - 1, NO_LABEL)
+        masks = Masks(np.load(run.checkpoint / MASK_CACHE, mmap_mode="r"), places, paths != "")
+    data = TrainingData(
+        inputs=np.load(run.checkpoint / IMAGE_CACHE, mmap_mode="r"),
+        tasks=dataset.tasks,
+        labels=np.column_stack(
+            [_labels(cases, task) for task in classification_tasks(dataset.tasks)]
+        ),
+        masks=masks,
+        sources=np.array([c.source * (sizes[c.source] >= _FEWEST_IN_A_SOURCE) for c in cases]),
+        train=np.flatnonzero(record.splits == "train"),
+        val=np.flatnonzero(record.splits == "val"),
     )
-    return examples, ledger
+    return data, record
 
 
-def describe_split(run: Run, ledger: Ledger, recipe: Recipe) -> list[str]:
+def _labels(cases: Sequence[Case], task: Task) -> list[int]:
+    numbers = {name: at for at, name in enumerate(task.classes)}
+    return [numbers.get(case.targets.get(task.name, ""), NO_LABEL) for case in cases]
+
+
+def _mask_paths(dataset: Dataset) -> NDArray[np.str_]:
+    """By case and segmentation class; empty where there is none."""
+    names = task.classes if (task := segmentation_task(dataset.tasks)) else ()
+    return np.array(
+        [[c.targets.get(mask_column(name), "") for name in names] for c in dataset.cases], str
+    )
+
+
+def describe_split(run: Run, record: SplitRecord, recipe: Recipe) -> list[str]:
     """What a reader of the run's figures must know about its data. It is logged, too."""
-    counts = Counter(ledger.splits.tolist())
+    counts = Counter(record.splits.tolist())
     conflicts = sum(finding["kind"] == "label_conflict" for finding in run.findings())
-    unknown = int(np.sum(ledger.patients == ""))
-    earlier = Exposure.load(run.earlier).part(trained=True) if run.earlier.exists() else Exposure()
-    stale = np.sum(earlier.holds(ledger.appearances) & (ledger.splits == "val"))
+    unknown = int(np.sum(record.patients == ""))
+    earlier = (
+        SeenImages.load(run.earlier).part(trained=True) if run.earlier.exists() else SeenImages()
+    )
+    stale = np.sum(earlier.contains(record.hashes) & (record.splits == "val"))
     notes = {
         f"{stale} validation images trained the model that this run goes on from, so its figures "
         "and thresholds are too good. Add new images.": stale,
@@ -97,66 +110,82 @@ def describe_split(run: Run, ledger: Ledger, recipe: Recipe) -> list[str]:
     return applying
 
 
-def fill_cache(path: Path, dataset: Dataset, settings: Preprocessing) -> Survey:
-    shape = (len(dataset.samples), *settings.shape)
-    with mapped_array(path, np.uint8, shape) as cache:
+def fill_caches(folder: Path, dataset: Dataset, settings: Preprocessing) -> DatasetIndex:
+    """The network's inputs, the input check's, and the masks."""
+    count, paths = len(dataset.cases), _mask_paths(dataset)
+    places = (has_mask := (paths != "").any(axis=1)).cumsum() - 1
+    height, width, _ = settings.shape
+    with (
+        mapped_array(folder / IMAGE_CACHE, np.uint8, (count, *settings.shape)) as images,
+        mapped_array(
+            folder / THUMBNAIL_CACHE, np.uint8, (count, *SHAPES[settings.modality])
+        ) as small,
+        mapped_array(
+            folder / MASK_CACHE, np.uint8, (int(has_mask.sum()), height, width, paths.shape[1])
+        ) as masks,
+    ):
 
-        def store(index: int, scans: list[Scan]) -> None:
+        def store(row: int, scans: list[Scan], _: bytes) -> None:
             check_modality(scans[0], settings)
-            cache[0][index] = preprocess(scans[0].frames[0], settings)
+            prepared = prepare_picture(frame := scans[0].frames[0], settings)
+            images[0][row] = prepared.pixels
+            small[0][row] = thumbnail(prepared.retina, settings.modality)
+            for at in np.flatnonzero(paths[row] != ""):
+                mask = read_mask(Path(paths[row, at]), frame)
+                masks[0][places[row], ..., at] = prepared.window.cut_out(mask, width, height)
 
-        return survey(dataset.samples, min_side=settings.decode_side, visit=store)
+        return index_cases(dataset.cases, min_side=settings.decode_side, visit=store)
 
 
 def _audit_and_split(
-    run: Run,
-    dataset: Dataset,
-    classes: Sequence[str],
-    recipe: Recipe,
-    seen: Survey,
-    learnt: Exposure | None,
+    run: Run, dataset: Dataset, recipe: Recipe, index: DatasetIndex, seen: SeenImages | None
 ) -> None:
-    samples = seen.samples
-    if volumes := [
-        s.name for s, facts in zip(samples, seen.facts, strict=True) if facts.frames > 1
-    ]:
+    cases = index.cases
+    if volumes := [s.name for s, facts in zip(cases, index.facts, strict=True) if facts.frames > 1]:
         raise RetifuseError(
             f"Training needs a label for each picture, and these files hold several: "
             f"{list_some(volumes)}. An eye's label is not true of all its B-scans; export and "
             "label them one by one."
         )
-    copies = copy_groups(seen.appearances)
-    read = seen.readable
-    splits = np.full(len(samples), UNREADABLE)
+    copies = copy_groups(index.hashes)
+    read = index.readable
+    splits = np.full(len(cases), UNREADABLE)
     if len(read):
-        usable = [samples[index] for index in read]
-        pinned = learnt.part(trained=True).holds(seen.appearances)[read] if learnt else None
+        usable = [cases[index] for index in read]
+        pinned = seen.part(trained=True).contains(index.hashes)[read] if seen else None
         seed = recipe.training.seed
         splits[read] = assign_splits(usable, copies[read], recipe.split, seed, pinned)
-    _check_trainable(seen, splits.tolist(), classes)
+    _check_trainable(index, splits.tolist(), dataset.tasks)
 
-    write_json(run.audit, audit_survey(dataset, classes, seen, copies).as_dict())
-    rows = (
-        dict(zip(_SPLIT_COLUMNS, (s.name, s.label, s.patient, s.eye, split), strict=True))
-        for s, split in zip(samples, splits.tolist(), strict=True)
-    )
-    with writing(run.folder / SPLIT_FILE) as stream:
-        write_csv(stream, _SPLIT_COLUMNS, rows)
-    if learnt:
-        learnt.save(run.earlier)
-    patients = np.array(seen.patients)
-    Ledger(splits=splits, patients=patients, appearances=seen.appearances).save(run.folder)
+    write_json(run.audit, audit_index(dataset, index, copies).as_dict())
+    further = [task.name for task in classification_tasks(dataset.tasks)[1:]]
+    rows = [
+        {"image": c.name, "label": c.label, "patient": c.patient, "eye": c.eye, "split": split}
+        | {"source": c.source, **{name: c.targets.get(name) for name in further}}
+        for c, split in zip(cases, splits.tolist(), strict=True)
+    ]
+    write_table(run.folder / SPLIT_FILE, rows)
+    if seen:
+        seen.save(run.earlier)
+    patients = np.array(index.patients)
+    SplitRecord(splits=splits, patients=patients, hashes=index.hashes).save(run.folder)
 
 
-def _check_trainable(seen: Survey, splits: list[str], classes: Sequence[str]) -> None:
-    trained = {s.label for s, split in zip(seen.samples, splits, strict=True) if split == "train"}
-    lacking = [name for name in classes if name not in trained]
-    if not lacking and "val" in splits:
+def _check_trainable(index: DatasetIndex, splits: list[str], tasks: Sequence[Task]) -> None:
+    placed = list(zip(index.cases, splits, strict=True))
+    trained = {pair for case, split in placed if split == "train" for pair in case.targets.items()}
+    lacking = [
+        f"{name} in {task.name}" if at else name
+        for at, task in enumerate(classification_tasks(tasks))
+        for name in task.classes
+        if (task.name, name) not in trained
+    ]
+    if not lacking and any(case.label for case, split in placed if split == "val"):
         return
     what = f"of {', '.join(lacking)} to train on" if lacking else "to validate on"
     parts = ", ".join(f"{count} {name}" for name, count in Counter(splits).items())
-    pairs = zip(seen.samples, seen.facts, strict=True)
-    errors = [f"\n  {sample.name}: {facts.error}" for sample, facts in pairs if facts.error]
+    pairs = zip(index.cases, index.facts, strict=True)
+    errors = [f"\n  {case.name}: {facts.error}" for case, facts in pairs if facts.error]
     raise RetifuseError(
         f"No image is left {what} ({parts}). Each class needs readable images of at least three "
         f"patients, and a split column needs rows marked train.{''.join(errors[:5])}"

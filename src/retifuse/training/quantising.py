@@ -11,13 +11,14 @@ import onnx
 from onnxruntime import quantization
 
 from retifuse.arrays import Floats
-from retifuse.datasets.classes import DR_GRADES, FIRST_REFERABLE_GRADE
 from retifuse.images.scan import Pixels
-from retifuse.inference.folder import INT8_FILE, ONNX_FILE
-from retifuse.inference.judging import decide, softmax
-from retifuse.inference.manifest import Int8, Manifest
-from retifuse.inference.runtime import INPUT_NAME, LOGITS, Runtime
-from retifuse.training.feeding import Examples
+from retifuse.models.classifier import softmax
+from retifuse.models.folder import INT8_FILE, ONNX_FILE
+from retifuse.models.manifest import Int8, Manifest
+from retifuse.models.runtime import INPUT_NAME, Runtime, logits_name
+from retifuse.networks.heads import NO_LABEL
+from retifuse.tasks import Task, classification_tasks
+from retifuse.training.batches import TrainingData
 
 AGREEMENT = 0.99
 FEWEST_IMAGES = 50  # each is also tried mirrored
@@ -34,39 +35,46 @@ class _Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
         return next(({INPUT_NAME: batch} for batch in self._batches), None)
 
 
-def add_int8(folder: Path, manifest: Manifest, examples: Examples) -> Int8:
-    if len(examples.val) < FEWEST_IMAGES:
+def add_int8(folder: Path, manifest: Manifest, data: TrainingData) -> Int8:
+    if len(data.val) < FEWEST_IMAGES:
         return Int8(reason=f"checking int8 takes {FEWEST_IMAGES} validation images")
+    if classification_tasks(manifest.tasks) != manifest.tasks:
+        return Int8(reason="int8 is not checked for a segmentation task")
     graph = onnx.load(folder / ONNX_FILE).graph
     operators = [node.op_type for node in graph.node]
     if 5 * operators.count("LayerNormalization") > operators.count("Conv"):
         return Int8(reason="int8 does not speed up a network with this many layer norms")
     random = np.random.default_rng(0)
-    rows = random.permutation(examples.val)[:_MOST_IMAGES]
-    pictures = [*examples.inputs[rows], *examples.inputs[rows][:, :, ::-1]]
+    rows = random.permutation(data.val)[:_MOST_IMAGES]
+    pictures = [*data.inputs[rows], *data.inputs[rows][:, :, ::-1]]
     try:
-        quantise(folder, examples.inputs[random.permutation(examples.train)[:_RANGE_IMAGES]])
-        small = softmax(Runtime(folder / INT8_FILE).run(pictures)[LOGITS])
+        quantise(folder, data.inputs[random.permutation(data.train)[:_RANGE_IMAGES]])
+        small = Runtime(folder / INT8_FILE).run(pictures)
     except Exception as error:  # any timm network may come here, and float32 serves them all
         result = Int8(reason=f"ONNX Runtime could not make int8 of it ({type(error).__name__})")
     else:
-        full = softmax(Runtime(folder / ONNX_FILE).run(pictures)[LOGITS])
-        result = compare_answers(full, small, np.tile(examples.targets[rows], 2), manifest)
+        full, truth = Runtime(folder / ONNX_FILE).run(pictures), np.tile(data.labels[rows].T, 2)
+        results = [
+            compare_predictions(softmax(full[name]), softmax(small[name]), truth[at], task)
+            for at, task in enumerate(manifest.tasks)
+            for name in [logits_name(at)]
+        ]
+        result = min(results, key=lambda one: one.used)
     if not result.used:
         (folder / INT8_FILE).unlink(missing_ok=True)
     return result
 
 
-def compare_answers(full: Floats, small: Floats, truth: np.ndarray, manifest: Manifest) -> Int8:
-    agreement = np.mean(decide(full, manifest.decision) == decide(small, manifest.decision))
+def compare_predictions(full: Floats, small: Floats, truth: np.ndarray, task: Task) -> Int8:
+    agreement = np.mean(task.decide(full) == task.decide(small))
     reason = f"int8 gave float32's label on {agreement:.1%} of {len(truth)} validation pictures"
     if agreement < AGREEMENT:
         return Int8(reason=f"{reason}, and {AGREEMENT:.0%} are needed")
-    if manifest.classes == DR_GRADES and (sick := truth >= FIRST_REFERABLE_GRADE).any():
-        before, after = (one[sick, FIRST_REFERABLE_GRADE:].sum(axis=1) for one in (full, small))
+    if task.is_screening and (sick := task.is_referred[truth] & (truth != NO_LABEL)).any():
+        before, after = task.risk(full[sick]), task.risk(small[sick])
         threshold = min(0.5, np.quantile(before, 0.1))
         if np.sum(after >= threshold) < np.sum(before >= threshold):
-            return Int8(reason=f"{reason}, but referred fewer eyes with referable DR")
+            return Int8(reason=f"{reason}, but referred fewer of the eyes that need it")
     return Int8(used=True, reason=reason)
 
 

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, ValidationError, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from retifuse.datasets.classes import DR_GRADES, DR_STAGES
 from retifuse.datasets.splits import SplitSettings
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath
 from retifuse.images.preprocess import Preprocessing
-from retifuse.inference.manifest import TrustSettings
+from retifuse.models.manifest import TrustSettings
 from retifuse.networks.specs import FusionSpec, HeadSpec, StreamSpec
+from retifuse.presets import DR_GRADES, DR_STAGES
 from retifuse.settings import Settings, describe_invalid
+from retifuse.tasks import Task, TaskSpec, name_key
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 
@@ -22,6 +23,7 @@ BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes
 class TrainingSettings(Settings):
     tuning: Literal["joint", "separate", "frozen"] = "joint"
     epochs: PositiveInt = 20
+    images_per_epoch: int | None = Field(default=None, ge=2)  # if not the training set's size
     batch_size: int = Field(default=32, ge=2)
     optimizer: Literal["adam", "adamw"] = "adam"
     learning_rate: float = Field(default=0.001, gt=0)
@@ -30,7 +32,12 @@ class TrainingSettings(Settings):
     warmup: float = Field(default=0, ge=0, lt=1)  # the share of the steps
     clip_norm: float | None = Field(default=None, gt=0)
     balance: float = Field(default=0, ge=0, le=1)  # 1 shows every class equally often
-    ordinal: float = Field(default=0, ge=0)  # for DR classes only
+    source_weights: dict[str, PositiveFloat] = Field(default_factory=dict)  # of their images' draws
+    mask_share: float = Field(default=0.1, gt=0, lt=1)  # the least share of draws with a mask
+    logit_adjustment: bool = False  # undo the balancing, and each source's own class shares
+    ordinal: float = Field(default=0, ge=0)  # for ordinal tasks only
+    head_rate_factor: float = Field(default=1, gt=0)  # times the streams' learning rate
+    freeze_depthwise: bool = False  # their gradient is slow on a CPU
     keep: Literal["best", "last"] = "best"
     flips: tuple[Literal["horizontal", "vertical"], ...] = ()
     other_devices: bool = False
@@ -53,6 +60,7 @@ class StudentSettings(Settings):
 class Recipe(Settings):
     name: str
     dr_classes: Literal[3, 5] = 5  # what DR grades become; other labels stay as they are
+    tasks: tuple[TaskSpec, ...] = ()  # by default one, from the data's label column
     preprocessing: Preprocessing
     streams: tuple[StreamSpec, ...] = Field(min_length=1)
     fusion: FusionSpec = FusionSpec()
@@ -71,6 +79,15 @@ class Recipe(Settings):
             raise ValueError("training.drawn_oedema needs B-scans, and preprocessing.normalise")
         return self
 
+    @model_validator(mode="after")
+    def _tasks_fit_one_network(self) -> Self:
+        kinds = [task.kind for task in self.tasks]
+        if kinds[:1] == ["segmentation"] or kinds.count("segmentation") > 1:
+            raise ValueError("tasks may include one segmentation task, but not as the first")
+        if len({name_key(task.name) for task in self.tasks}) < len(self.tasks):
+            raise ValueError("each of the tasks needs a name of its own")
+        return self
+
     @property
     def exported(self) -> "Recipe":
         """The recipe of the network that the run ends with."""
@@ -82,7 +99,7 @@ class Recipe(Settings):
         return self.model_copy(update={**network, "training": training, "student": None})
 
     @property
-    def dr_class_names(self) -> tuple[str, ...] | None:
+    def dr_scale(self) -> Task | None:
         if self.preprocessing.modality != "fundus":
             return None
         return DR_STAGES if self.dr_classes == 3 else DR_GRADES

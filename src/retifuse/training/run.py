@@ -12,21 +12,25 @@ from typing import Any
 
 import tomli_w
 
-from retifuse.datasets.dataset import Sample
-from retifuse.datasets.ledger import LEDGER_FILE
+from retifuse.datasets.dataset import Case
+from retifuse.datasets.split_record import SPLIT_RECORD_FILE
 from retifuse.errors import RetifuseError, readable
-from retifuse.evaluation.history import record_path
-from retifuse.evaluation.report import REPORT_FILE
 from retifuse.files import LOCK_FILE, PARTIAL_SUFFIX, claimed_folder, write_json, writing
-from retifuse.inference.folder import MODEL_FOLDER, RUN_FILE
-from retifuse.inference.manifest import FORMAT_VERSION
+from retifuse.images.names import identify
+from retifuse.models.folder import MODEL_FOLDER, RUN_FILE
+from retifuse.models.manifest import FORMAT_VERSION
+from retifuse.models.provenance import record_path
 from retifuse.parallel import map_in_order
 from retifuse.progress import track
+from retifuse.reports.report import REPORT_FILE
+from retifuse.tasks import MASK_PREFIX
 from retifuse.training.recipe import Recipe
 
 RECIPE_FILE = "recipe.toml"
 SPLIT_FILE = "split.csv"
-IMAGE_CACHE = "images.npy"
+IMAGE_CACHE, THUMBNAIL_CACHE, MASK_CACHE = "images.npy", "thumbnails.npy", "masks.npy"
+METRICS_FILE = "metrics.json"
+TRIALS_FOLDER = "trials"
 _CHECKPOINT = "checkpoint"
 
 
@@ -58,7 +62,7 @@ class Run(PathLike[str]):
 
     @property
     def earlier(self) -> Path:
-        """What the model that it goes on from has met."""
+        """The record of the images that its base model has seen."""
         return record_path(self.model)
 
     @property
@@ -68,7 +72,15 @@ class Run(PathLike[str]):
 
     @property
     def has_progress(self) -> bool:
-        return any(self.checkpoint.rglob("*.safetensors")) or any(self.checkpoint.glob("*seed*"))
+        return (
+            any(self.checkpoint.rglob("*.safetensors"))
+            or (self.checkpoint / TRIALS_FOLDER).exists()
+        )
+
+    def metrics(self) -> dict[str, Any] | None:
+        """Of the validation images. Runs before format 4 have none."""
+        with readable(path := self.folder / METRICS_FILE, "Restore it, or delete it."):
+            return dict(json.loads(path.read_bytes())) if path.exists() else None
 
     def findings(self) -> list[dict[str, Any]]:
         with readable(self.audit, "Write it again with `retifuse audit DATA -o`."):
@@ -94,7 +106,7 @@ class Run(PathLike[str]):
         if their_data != data_digest:
             changes.append(
                 "its images, labels or splits differ, or one of --from, --against, --external, "
-                "--seeds and --tune"
+                "--external-map, --seeds and --tune"
             )
         if changes:
             raise RetifuseError(
@@ -125,7 +137,7 @@ class Run(PathLike[str]):
         self.drop_checkpoint()
         for name in (
             self.earlier.name,
-            LEDGER_FILE,
+            SPLIT_RECORD_FILE,
             SPLIT_FILE,
             self.audit.name,
             RECIPE_FILE,
@@ -137,18 +149,25 @@ class Run(PathLike[str]):
         shutil.rmtree(self.checkpoint, ignore_errors=True)
 
 
-def digest_data(samples: Sequence[Sample]) -> str:
+def digest_data(cases: Sequence[Case]) -> str:
     """Of contents, labels, patients and splits, in order; moving the data does not change it."""
 
-    def digest(sample: Sample) -> bytes:
+    def content(path: Path) -> str:
         try:
-            with sample.path.open("rb") as file:
-                content = hashlib.file_digest(file, "sha256").hexdigest()
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
         except OSError:  # the audit reports it
-            content = ""
-        return json.dumps([content, sample.label, sample.patient, sample.split]).encode()
+            return ""
 
-    parts = track(map_in_order(digest, samples), "Checking files", len(samples))
+    def digest(case: Case) -> bytes:
+        patient = case.patient or identify(case.name).patient
+        further = list(case.targets.items())[1:]
+        targets = [
+            content(Path(v)) if key.startswith(MASK_PREFIX) else [key, v] for key, v in further
+        ]
+        return json.dumps([content(case.path), case.label, patient, case.split, *targets]).encode()
+
+    parts = track(map_in_order(digest, cases), "Checking files", len(cases))
     return hashlib.sha256(b"".join(parts)).hexdigest()
 
 

@@ -1,68 +1,55 @@
 """The history and the report of a finished training."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from retifuse.datasets.dataset import SPLITS, Sample
-from retifuse.datasets.ledger import Ledger
+from retifuse.datasets.dataset import SPLITS
+from retifuse.datasets.groups import count_patients
 from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE
-from retifuse.evaluation.answering import answer_samples
-from retifuse.evaluation.model_report import ModelReport
-from retifuse.evaluation.plots import learning_curves
-from retifuse.images.scan import patient_key
-from retifuse.inference.model import Model
+from retifuse.files import write_json
+from retifuse.models.classifier import Classifier
+from retifuse.reports.model_report import ModelReport
+from retifuse.reports.plots import learning_curves
+from retifuse.scoring.scored import ScoredRows
 from retifuse.spreadsheets import write_table
-from retifuse.training.feeding import Examples
-from retifuse.training.run import RECIPE_FILE, Run
+from retifuse.training.experiment import Prepared
+from retifuse.training.run import METRICS_FILE, RECIPE_FILE, Run
+from retifuse.training.stages import History
 
 
 def report_run(
-    run: Run,
-    examples: Examples,
-    ledger: Ledger,
-    val: Sequence[Sample],
-    history: list[dict[str, Any]],
-    notes: list[str],
-    *,
-    show_ids: bool,
+    run: Run, prepared: Prepared, validation: ScoredRows, history: History, *, show_ids: bool
 ) -> None:
+    model, metrics = Classifier(run.model), validation.metrics()
     write_table(run.folder / "history.csv", history)
-    model = Model(run.model)
-    unmerged = dict(zip(model.classes, model.classes, strict=True))
-    answers = answer_samples(model, val, ledger.groups(examples.val), unmerged)
-    report = ModelReport(run.folder, model, answers, val, show_ids=show_ids)
-    write_table(run.folder / "validation.csv", answers.as_table())
+    write_table(run.folder / "validation.csv", validation.as_table())
+    write_json(run.folder / METRICS_FILE, metrics)
+    report = ModelReport(run.folder, model, validation, show_ids=show_ids)
     report.add_figure("learning", learning_curves(history))
     report.write(
         "training.html",
-        answers.metrics(),
+        metrics,
         run.findings(),
-        notes=[*notes, *model.manifest.calibration.notes],
-        parts=count_parts(examples, ledger),
-        patients=count_patients(ledger),
+        notes=[*prepared.notes, *model.manifest.calibration.notes],
         kept=_kept_epoch(history, model.manifest.provenance.recipe["training"]["keep"]),
         recipe=(run.folder / RECIPE_FILE).read_text(encoding="utf-8"),
+        **split_sizes(prepared),
     )
 
 
-def count_parts(examples: Examples, ledger: Ledger) -> dict[str, NDArray[np.intp]]:
-    """The images of each class in each part of the split."""
+def split_sizes(prepared: Prepared) -> dict[str, Any]:
+    """For each part of the split: its images of each class, and its patients."""
+    splits, patients = prepared.record.splits, prepared.record.patients
+    parts = [part for part in (*SPLITS, LEAKING, SURPLUS, UNREADABLE) if part in splits]
+    counts = {part: prepared.data.class_counts(0, np.flatnonzero(splits == part)) for part in parts}
     return {
-        part: np.bincount(examples.targets[ledger.splits == part], minlength=len(examples.classes))
-        for part in (*SPLITS, LEAKING, SURPLUS, UNREADABLE)
-        if part in ledger.splits
+        "parts": {part: own.astype(int) for part, own in counts.items()},
+        "patients": {part: count_patients(patients[splits == part].tolist()) for part in SPLITS},
     }
 
 
-def count_patients(ledger: Ledger) -> dict[str, int]:
-    ids = {part: ledger.patients[ledger.splits == part].tolist() for part in SPLITS}
-    return {part: len(set(map(patient_key, own)) - {""}) for part, own in ids.items()}
-
-
-def _kept_epoch(history: list[dict[str, Any]], keep: str) -> int:
+def _kept_epoch(history: History, keep: str) -> int:
     """Of the last stage."""
     own = [record for record in history if record["stage"] == history[-1]["stage"]]
     kept = min(own, key=lambda record: record["val_loss"]) if keep == "best" else own[-1]

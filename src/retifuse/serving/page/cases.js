@@ -20,11 +20,11 @@ function severity(row) {
   return row.label ? model.severities[model.classes.indexOf(row.label)] : 0;
 }
 
+const ACTION_TONES = { refer: "urgent", review: "doubt", retake: "doubt" };
+
 export function tone(row) {
-  const highest = row.label && Math.max(...modelOf(row).severities);
-  if (row.referable ?? (highest > 0 && severity(row) >= Math.min(2, highest))) return "urgent";
-  if (row.status !== "ok") return "doubt";
-  return severity(row) || !highest ? "finding" : "fine";
+  if (row.action === "clear") return severity(row) ? "finding" : "fine";
+  return ACTION_TONES[row.action] ?? (row.status === "ok" ? "finding" : "doubt");
 }
 
 const TONES = ["urgent", "doubt", "finding", "fine"];

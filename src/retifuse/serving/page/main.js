@@ -60,7 +60,7 @@ function add(found) {
 function describe({ button, answer, name, reading, slices }) {
   const review = reading && (reading === answer.label ? "✓ confirmed" : `→ ${reading}`);
   const extras = [
-    answer.referable && "referable",
+    answer.action,
     answer.status === "uncertain" && "uncertain",
     slices.length > 1 && `${slices.length} slices`,
   ];

@@ -16,7 +16,7 @@ export function showCase(one) {
   $("name").textContent = one.name;
   const who = [answer.patient && `Patient ${answer.patient}`, answer.eye && `${answer.eye} eye`];
   $("who").textContent = who.filter(Boolean).join(", ");
-  const referral = { true: "Referable", false: "Not referable" }[answer.referable];
+  const referral = { refer: "Refer", review: "Review", retake: "Retake", clear: "Clear" }[answer.action];
   $("answer").className = tone(answer);
   $("answer").replaceChildren(
     element("b", {}, title(answer)),

@@ -1,0 +1,1 @@
+"""Fitting temperatures, thresholds and input checks on labelled images."""

@@ -1,0 +1,155 @@
+"""Refitting a model's probabilities and thresholds on a site's own labelled images."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from pydantic import ValidationError
+
+from retifuse.calibration.fitting import Calibrator, Observation
+from retifuse.datasets.dataset import Case
+from retifuse.datasets.groups import with_inferred_groups
+from retifuse.datasets.headings import Columns
+from retifuse.datasets.labels import labels_of
+from retifuse.datasets.loader import Data
+from retifuse.datasets.seen_images import SeenImages
+from retifuse.datasets.splits import stratified_group_split
+from retifuse.errors import RejectedImageError, RetifuseError
+from retifuse.evaluation.selection import EVERYTHING, Overlap, Selection, choose_split, select
+from retifuse.evaluation.truth import (
+    ClassMerge,
+    in_model_classes,
+    load_for_model,
+    with_training_map,
+)
+from retifuse.files import StrPath, new_folder
+from retifuse.images.scan import Scan
+from retifuse.inference.loading import Model
+from retifuse.models.classifier import Classifier
+from retifuse.models.folder import CARD_FILE, model_digest
+from retifuse.models.manifest import TrustSettings
+from retifuse.models.provenance import record_path
+from retifuse.progress import log
+from retifuse.settings import describe_invalid
+
+FEWEST_IMAGES = 10
+
+
+def calibrate(
+    data: Data,
+    model: StrPath | Classifier,
+    output: StrPath,
+    *,
+    split: str | None = None,
+    missed_share: float | None = None,
+    error_rate: float | None = None,
+    sensitivity: float | None = None,
+    hold_out: float = 0,
+    class_map: Mapping[str, str] | None = None,
+    classes: Sequence[str] = (),
+    refer_from: str | None = None,
+    overlap: Overlap = "exclude",
+    columns: Columns | None = None,
+) -> Model:
+    """Write a copy of the model, fitted to these images, to the new folder `output`.
+
+    It takes the validation split, else all but the test split. The aims default to the model's.
+    `hold_out` is the share of those patients to leave for `evaluate`.
+    """
+    model = model if isinstance(model, Classifier) else Classifier(model)
+    aims = _aims(
+        model, {"missed_share": missed_share, "error_rate": error_rate, "sensitivity": sensitivity}
+    )
+    main, *further = model.tasks
+    main = main.with_order(classes, refer_from) if classes or refer_from else main
+    main = main.model_copy(update={"missed_share": None}) if missed_share else main
+    if not 0 <= hold_out < 1:
+        raise RetifuseError(f"The share to hold out is {hold_out}. Give one such as 0.5.")
+    with new_folder(Path(output)) as scratch:
+        dataset = load_for_model(data, columns, model.tasks)
+        rename, map_notes = with_training_map(class_map, dataset, model.manifest)
+        rename.check_sources(list(labels_of(dataset)))
+        has_test = any(case.split == "test" for case in dataset.cases)
+        if split is None:
+            kept = [case for case in dataset.cases if case.split != "test"]
+            dataset = replace(dataset, cases=kept)
+            if not kept:
+                raise RetifuseError(
+                    f"{dataset.source} holds only a test split. To use it, say --split test."
+                )
+        has_val = any(case.split == "val" for case in dataset.cases)
+        split = choose_split(dataset, split) if split else "val" if has_val else None
+        unmerged = ClassMerge(main, main, dict(zip(main.classes, main.classes, strict=True)))
+        dataset, _ = in_model_classes(dataset, split or EVERYTHING, unmerged, rename, further)
+        _copy(model.folder, scratch)
+        calibrator = Calibrator(scratch, aims, len(dataset.cases))
+        observe = partial(_observe, calibrator)
+        selection = select(dataset.cases, model, split, overlap, observe, to_calibrate=True)
+        if hold_out and (has_test or (selection.split == "val" and not has_val)):
+            raise RetifuseError(
+                f"{dataset.source} has a test split to evaluate on. Leave out --hold-out."
+            )
+        if hold_out:
+            _hold_out(selection, hold_out)
+        if len(selection.cases) < FEWEST_IMAGES:
+            raise RetifuseError(
+                f"Calibrating needs at least {FEWEST_IMAGES} labelled images, and a few hundred do "
+                f"far better; there are {len(selection.cases)}. {' '.join(selection.notes)}"
+            )
+        for note in (*selection.notes, *map_notes):
+            log.warning("%s", note)
+        index, images = (
+            selection.index,
+            [selection.observations.get(at, []) for at in selection.rows],
+        )
+        used = np.flatnonzero(list(map(bool, images)))
+        cases = [index.cases[at] for at in np.array(selection.rows)[used]]
+        calibrator.fit(cases, list(filter(None, images)), selection.groups[used], dataset.tasks)
+        own = SeenImages.of(index.hashes, np.array(selection.rows), index.patients, trained=False)
+        seen = selection.provenance.all_images() + own
+        seen.save(record_path(Path(output), model_digest(scratch)))
+    return Model(output)
+
+
+def _observe(calibrator: Calibrator, number: int, _: Case, scans: list[Scan]) -> list[Observation]:
+    """Nothing for a volume, or for a picture that the model does not take."""
+    with suppress(RejectedImageError):
+        if len(scans) == len(scans[0].frames) == 1:
+            return calibrator.observe(
+                number, calibrator.model.preprocess(scans[0].frames[0], scans[0])
+            )
+    return []
+
+
+def _copy(source: Path, target: Path) -> None:
+    for path in filter(Path.is_file, source.iterdir()):
+        shutil.copyfile(path, target / path.name)
+    if (card := target / CARD_FILE).exists():
+        notice = "This copy has been calibrated anew; the card describes the original.\n\n"
+        text = card.read_text(encoding="utf-8").removeprefix(notice)
+        card.write_text(notice + text, encoding="utf-8")
+
+
+def _hold_out(selection: Selection[list[Observation]], share: float) -> None:
+    cases = selection.cases
+    labels = np.unique([case.label for case in cases], return_inverse=True)[1]
+    groups = with_inferred_groups(cases, selection.groups)
+    parts = stratified_group_split(
+        groups, labels, {"val": 1 - share, "test": share}, np.random.default_rng(0)
+    )
+    selection.chosen[np.flatnonzero(selection.chosen)[parts == "test"]] = False
+    log.info("%d images are held out; `evaluate` will score those", np.sum(parts == "test"))
+
+
+def _aims(model: Classifier, changes: Mapping[str, float | None]) -> TrustSettings:
+    stored = (model.manifest.calibration.aims or TrustSettings()).model_dump()
+    try:
+        return TrustSettings.model_validate(
+            stored | {k: v for k, v in changes.items() if v is not None}
+        )
+    except ValidationError as error:
+        raise RetifuseError(f"Give shares, such as 0.05:\n{describe_invalid(error)}") from None

@@ -1,0 +1,83 @@
+"""Giving a model the starter's input check, and adapting that to its images."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from retifuse.models.classifier import Classifier
+from retifuse.models.folder import (
+    GATE_FILE,
+    KIND_FILE,
+    OWN_FILE,
+    STARTERS_FOLDER,
+)
+from retifuse.models.input_check import KIND_NAMES, CheckResult, InputCheck
+from retifuse.models.manifest import (
+    Check,
+)
+from retifuse.models.ood import Features, MahalanobisDetector
+
+GATE_TERMS = "Its gate learnt from APTOS 2019, among others: non-commercial research use only."
+_UNUSUAL_SHARE = (
+    0.1  # if the check refuses more of the labelled images, it does not know the device
+)
+
+
+def open_input_check(model: Classifier) -> InputCheck:
+    """A model keeps its own copy, so that a later release does not change its answers."""
+    modality = model.manifest.preprocessing.modality
+    for name in (GATE_FILE, KIND_FILE):
+        if not (model.folder / name).exists():
+            shutil.copyfile(STARTERS_FOLDER / modality / name, model.folder / name)
+    return InputCheck(model.folder, modality, ())
+
+
+def fit_input_check(
+    model: Classifier, results: Sequence[Sequence[CheckResult]], notes: list[str]
+) -> list[Check]:
+    """`results` are of each image and then its degraded copies.
+
+    Labelled images are of the right kind and mostly gradable, whatever the check finds.
+    """
+    modality, count = model.manifest.preprocessing.modality, len(results)
+    refused = sum(not one.is_modality for one, *_ in results)
+    checks: list[Check] = ["kind"]
+    if refused > _UNUSUAL_SHARE * count:
+        _own_detector(results).save(model.folder / OWN_FILE)
+        checks.append("own")
+        notes.append(
+            f"{refused} of {count} images do not look like {KIND_NAMES[modality]}. The "
+            "model will take pictures like them."
+        )
+    elif "own" in model.manifest.checks:
+        checks.append("own")
+    if modality == "fundus":
+        unfit = sum(one.is_poor or not one.is_modality for one, *_ in results)
+        if unfit <= count / 2:
+            checks.append("quality")
+        elif "quality" in model.manifest.checks and refused <= count / 2:
+            checks.append("quality")
+            notes.append(f"{unfit} of {count} photographs are poor, and will be uncertain.")
+        else:
+            notes.append(
+                f"{unfit} of {count} labelled photographs count as poor or unusual, so "
+                "the measure of quality does not fit this camera. The model will not judge quality."
+            )
+    return checks
+
+
+def _own_detector(results: Sequence[Sequence[CheckResult]]) -> MahalanobisDetector:
+    """Its threshold is measured on images that did not shape it."""
+
+    def features(some: Sequence[Sequence[CheckResult]]) -> Features:
+        return np.array([one.features for copies in some for one in copies])
+
+    distances = MahalanobisDetector.fit(features(results[::2])).distance(
+        features(results[1::2] or results)
+    )
+    return replace(
+        MahalanobisDetector.fit(features(results)),
+        threshold=float(1.5 * np.quantile(distances, 0.99)),
+    )

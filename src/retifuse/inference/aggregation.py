@@ -1,0 +1,174 @@
+"""One answer for each eye, visit or patient. The worst picture of the latest visit counts."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+from typing import Literal, get_args
+
+from retifuse.errors import RetifuseError
+from retifuse.images.names import identify
+from retifuse.images.scan import patient_key
+from retifuse.inference.postprocessing import decide_action
+from retifuse.inference.predictions import Prediction, TaskResult
+
+Unit = Literal["image", "eye", "patient", "visit"]
+DAYS_IN_A_VISIT = 30  # so that a retake, or the other eye a few days later, belongs to it
+
+
+def check_unit(by: str) -> None:
+    if by not in get_args(Unit):
+        raise RetifuseError(f"by is {by!r}. Choose from: {', '.join(get_args(Unit))}.")
+
+
+def sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
+    """A row for each eye, visit or patient, and modality; `file` names the picture that decided.
+
+    A volume counts by its summary. A picture of no known patient stands alone.
+    """
+    check_unit(by)
+    if by == "image":
+        return list(rows)
+    return [worst_of(unit, by) for unit in units([row for row in rows if row.role != "slice"], by)]
+
+
+def has_unit(patient: str, eye: str, by: Unit) -> bool:
+    return bool(patient and (eye or by != "eye"))
+
+
+def units(rows: Sequence[Prediction], by: Unit) -> list[list[Prediction]]:
+    """The rows that decide each eye, visit or patient. One id under two issuers is two people's."""
+    issuers = defaultdict[str, set[str]](set)
+    for row in rows:
+        issuers[patient_key(row.patient)] |= {row.case.issuer} - {""}
+    found: defaultdict[object, list[Prediction]] = defaultdict(list)
+    for at, row in enumerate(rows):
+        patient = patient_key(row.patient)
+        key = patient, row.case.issuer * (len(issuers[patient]) > 1), row.eye * (by == "eye")
+        found[key if has_unit(row.patient, row.eye, by) else at].append(row)
+    # A file that could not be read may be of either modality.
+    by_modality = [
+        [row for row in unit if row.modality in (modality, None)]
+        for unit in found.values()
+        for modality in sorted({row.modality or "" for row in unit} - {""}) or [""]
+    ]
+    return [visit for unit in by_modality for visit in _visits(unit)[0 if by == "visit" else -1 :]]
+
+
+def _visits(rows: Sequence[Prediction]) -> list[list[Prediction]]:
+    """The earliest first. Rows without a date, and all those of a doubtful id, join the latest."""
+    days = [None if _sign_of_several_people(rows) else _day(row) for row in rows]
+    last_days: dict[int | None, int] = {}
+    latest = last = max(filter(None, days), default=0)
+    for day in sorted(filter(None, days), reverse=True):
+        last_days[day] = last = last if last - day <= DAYS_IN_A_VISIT else day
+    visits = defaultdict(list)
+    for row, own in zip(rows, days, strict=True):
+        visits[last_days.get(own, latest)].append(row)
+    return [visits[day] for day in sorted(visits)]
+
+
+def _day(row: Prediction) -> int | None:
+    """An object that is no picture of an eye, such as a report, makes no visit."""
+    with suppress(ValueError):
+        return (
+            date.fromisoformat(row.case.date).toordinal()
+            if row.role != "other" or row.eye
+            else None
+        )
+    return None
+
+
+def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
+    labelled = [(row.main, row) for row in rows if row.main]
+    if not labelled:
+        return replace(rows[0], case=replace(rows[0].case, eye=rows[0].eye * (by == "eye")))
+    graded = [row for _, row in labelled]
+    worst = max(labelled, key=lambda pair: _rank(pair[0]))[1]
+    gaps = [row for row in rows if _is_a_gap(row, graded)]
+    doubts = _doubts(worst, graded, gaps)
+    several = _sign_of_several_people(rows)
+    if several:
+        doubts.append(f"{several}, so this id may be several people's")
+    lacks_an_eye = by != "eye" and bool(worst.eye) and all(row.eye == worst.eye for row in graded)
+    action = decide_action(
+        (row.action for row in (*graded, *gaps)), is_in_doubt=lacks_an_eye or bool(several)
+    )
+    origin = [f"worst of {len(rows)} pictures"] * (len(rows) > 1)
+    if worst.eye and (origin or lacks_an_eye):
+        origin.append(f"{worst.eye} eye" + " only" * lacks_an_eye)
+    causes = [f"{row.file}: {row.reason}" for row in graded if row.action == action != worst.action]
+    notes = [worst.reason, *([] if doubts else causes[:1])]
+    referable = worst.referable if worst.referable is None else any(r.referable for r in graded)
+    return replace(
+        worst,
+        case=replace(worst.case, eye=worst.eye * (by == "eye")),
+        results={
+            name: worst_result([row.results[name] for row in graded]) for name in worst.results
+        },
+        counts={name: max(row.counts[name] for row in graded) for name in worst.counts},
+        status="uncertain" if doubts else worst.status,
+        action=action,
+        reason="; ".join(filter(None, [", ".join(origin), *notes, *doubts])),
+        referable=None if gaps and not referable else referable,
+    )
+
+
+def worst_result(results: Sequence[TaskResult]) -> TaskResult:
+    """The most urgent label, with its probabilities scaled to the highest risk of any picture."""
+    worst, risk = max(results, key=_rank), max(result.risk for result in results)
+    if not 0 < worst.risk < risk:
+        return worst
+    scales = {True: risk / worst.risk, False: (1 - risk) / (1 - worst.risk)}
+    scaled = {
+        name: p * scales[name in worst.task.referred] for name, p in worst.probabilities.items()
+    }
+    return replace(worst, probabilities=scaled)
+
+
+def _rank(result: TaskResult) -> tuple[int, float, float]:
+    return result.task.severity(result.label), result.risk, result.probabilities[result.label]
+
+
+def _doubts(
+    worst: Prediction, graded: Sequence[Prediction], gaps: Sequence[Prediction]
+) -> list[str]:
+    """What the other pictures leave open about the worst one's label."""
+    assert worst.main
+    task, doubts = worst.main.task, []
+    severity = task.severity(worst.main.label)
+    is_gravest = 0 < severity == max(map(task.severity, task.classes))
+    if not (is_gravest if worst.referable is None else worst.referable):
+        doubts += [f"{row.file} got no label: {row.reason}" for row in gaps[:1]]
+        others = [row for row in graded if row is not worst and row.status != "ok"]
+        doubts += [f"{row.file} is uncertain: {row.reason}" for row in others[:1]]
+    # A doubtful finding must not hide a sure one of less urgency.
+    least = severity if worst.status == "ok" else min(1, severity)
+    labels = {row.label or "" for row in graded} - {worst.main.label}
+    if rivals := sorted(label for label in labels if task.severity(label) >= least):
+        doubts.append(f"other pictures show {', '.join(rivals)}")
+    return doubts
+
+
+def _sign_of_several_people(rows: Sequence[Prediction]) -> str:
+    if len({row.case.born for row in rows} - {""}) > 1:
+        return "the files give different birth dates"
+    names = [os.path.basename(file) for file in {row.file for row in rows if not row.case.date}]
+    names = [name for name in names if identify(name).patient == rows[0].patient]
+    return "one file name is in several folders" if len(set(names)) < len(names) else ""
+
+
+def _is_a_gap(row: Prediction, graded: Sequence[Prediction]) -> bool:
+    """A picture without a label that no retake makes up for. An earlier picture is no retake."""
+    if row.label is not None or (row.role == "other" and not row.eye):
+        return False
+    return not any(_makes_up_for(one, row) for one in graded if row.eye and one.eye == row.eye)
+
+
+def _makes_up_for(graded: Prediction, failed: Prediction) -> bool:
+    if graded.date and failed.date:
+        return graded.date >= failed.date
+    # A volume comes with a scanning-laser picture, often in another folder.
+    return failed.role == "other" or os.path.dirname(graded.file) == os.path.dirname(failed.file)

@@ -1,0 +1,42 @@
+"""A segmentation task's maps on the original picture: as probabilities, outlines or heat."""
+
+from collections.abc import Mapping
+from typing import cast
+
+import cv2
+import numpy as np
+
+from retifuse.images.pixels import to_rgb
+from retifuse.images.scan import Pixels
+from retifuse.inference.occlusion import Map
+
+# Cyan, green, violet and white first: they stand out on an orange retina.
+_COLOURS = ((0, 255, 255), (60, 255, 60), (130, 130, 255), (255, 255, 255), (255, 90, 255))
+_MARGIN = 1 / 170  # of the picture's side, between a lesion and its outline
+
+
+def lesion_heat(maps: Map, risk: float) -> Map:
+    """From 0 to 1. It fades with the risk, so that a cleared eye shows no bright spot."""
+    reach = max(1, maps.shape[2] // 64)
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * reach + 1,) * 2)
+    spread = cv2.GaussianBlur(cv2.dilate(maps.max(axis=0), disc), (0, 0), reach / 2)
+    return cast(Map, spread * np.float32(min(1, 2 * risk) ** 2))
+
+
+def outlined(picture: Pixels, maps: Mapping[str, Map], counts: Mapping[str, int]) -> Pixels:
+    """The picture with a line around each lesion, clear of its edge, and a legend in a corner."""
+    canvas, side = to_rgb(picture).copy(), max(picture.shape[:2])
+    margin, thickness = max(2, round(side * _MARGIN)), max(1, round(side / 900))
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * margin + 1,) * 2)
+    scale, line = max(0.33, side / 2000), max(12, round(side / 58))
+    for at, (name, values) in enumerate(maps.items()):
+        colour = _COLOURS[at % len(_COLOURS)]
+        regions = cv2.dilate((values > 0.5).astype(np.uint8), disc)
+        outlines, _ = cv2.findContours(regions, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        cv2.drawContours(canvas, outlines, -1, colour, thickness, cv2.LINE_AA)
+        text, place = f"{name.replace('_', ' ')}: {counts[name]}", (line // 3, line * (at + 1))
+        for ink, width in (((0, 0, 0), thickness + 2), (colour, thickness)):
+            cv2.putText(
+                canvas, text, place, cv2.FONT_HERSHEY_SIMPLEX, scale, ink, width, cv2.LINE_AA
+            )
+    return canvas

@@ -1,0 +1,89 @@
+"""The images that trained or calibrated a model, and their overlap with other images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from retifuse.arrays import Mask
+from retifuse.datasets.duplicates import ImageHashes, copy_groups
+from retifuse.datasets.seen_images import SeenImages
+from retifuse.datasets.split_record import SPLIT_RECORD_FILE, SplitRecord
+from retifuse.images.scan import patient_key
+from retifuse.models.folder import MODEL_FOLDER, model_digest, read_manifest
+
+_SUFFIX = ".seen.npz"
+
+
+def record_path(model_folder: Path, digest: str = "") -> Path:
+    """Beside the folder, which itself holds nothing about any patient.
+
+    With the model's digest in its name, it still belongs to that model when folders are renamed.
+    """
+    folder = model_folder.resolve()
+    return folder.with_name(".".join(filter(None, [folder.name, digest])) + _SUFFIX)
+
+
+class Overlaps(NamedTuple):
+    image: Mask  # it, or a copy
+    patient: Mask
+
+    def __or__(self, other: "Overlaps") -> "Overlaps":
+        return Overlaps(self.image | other.image, self.patient | other.patient)
+
+
+@dataclass(frozen=True)
+class TrainingProvenance:
+    split_record: SplitRecord | None = None  # of its run
+    further: SeenImages = field(default_factory=SeenImages)
+
+    @classmethod
+    def of(cls, model_folder: Path) -> Self:
+        folder = model_folder.resolve()
+        is_in_run = folder.name == MODEL_FOLDER and (folder.parent / SPLIT_RECORD_FILE).is_file()
+        is_whole = is_in_run and not read_manifest(folder).provenance.started_from
+        records = [*folder.parent.glob(f"*.{model_digest(folder)}{_SUFFIX}"), record_path(folder)]
+        record = next(filter(Path.is_file, records), None)
+        further = SeenImages.load(record) if record else SeenImages(is_whole=is_whole)
+        return cls(SplitRecord.load(folder.parent) if is_in_run else None, further)
+
+    def all_images(self) -> SeenImages:
+        """All of it, for a model that is made from this one."""
+        seen, split_record = self.further, self.split_record
+        if not split_record:
+            return seen
+        for part in ("train", "val"):
+            rows, patients = (
+                np.flatnonzero(split_record.splits == part),
+                split_record.patients.tolist(),
+            )
+            seen += SeenImages.of(split_record.hashes, rows, patients, trained=part == "train")
+        return seen
+
+    def look_up(self, images: ImageHashes, patients: Sequence[str]) -> tuple[Overlaps, Overlaps]:
+        """What was trained on, and what served for validation or calibration."""
+        ids = np.array(patients, str)
+        found = []
+        for trained in (True, False):
+            part = self.further.part(trained=trained)
+            same = part.contains(images)
+            # A starter's record has no ids, but these images bring their own.
+            found.append(Overlaps(same, _among(ids, np.r_[part.patients, ids[same]])))
+        if split_record := self.split_record:
+            copies = copy_groups(ImageHashes.joined([images, split_record.hashes]))
+            own, runs = np.split(copies, [len(ids)])
+            for at, rows in enumerate(
+                (split_record.splits == "train", split_record.splits == "val")
+            ):
+                found[at] |= Overlaps(
+                    np.isin(own, runs[rows]), _among(ids, split_record.patients[rows])
+                )
+        return found[0], found[1]
+
+
+def _among(patients: NDArray[np.str_], known: NDArray[np.str_]) -> Mask:
+    keys = set(map(patient_key, known.tolist())) - {""}
+    return np.array([patient_key(patient) in keys for patient in patients.tolist()], bool)

@@ -1,0 +1,57 @@
+"""The pictures of a report. What lies around a retina may name the patient, so it is hidden."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from retifuse.datasets.dataset import Case
+from retifuse.errors import RetifuseError
+from retifuse.images.bscan import without_additions
+from retifuse.images.encoding import at_most
+from retifuse.images.fundus import find_retina
+from retifuse.images.preprocess import Preprocessing, preprocess
+from retifuse.images.reader import read_scans
+from retifuse.images.redaction import retina_only
+from retifuse.images.scan import Modality, Pixels
+
+_SIDE = 480
+
+
+@dataclass(frozen=True)
+class Illustration:
+    pixels: Pixels
+    caption: str
+
+
+def picture_of(case: Case, modality: Modality, *, show_ids: bool) -> Pixels | None:
+    """None where the file can no longer be used."""
+    with suppress(RetifuseError):
+        frame = _middle_frame(case)
+        return frame if show_ids else at_most(retina_only(frame, modality), _SIDE)
+    return None
+
+
+def preprocessing_stages(
+    cases: Sequence[Case], settings: Preprocessing, *, show_ids: bool
+) -> list[Illustration]:
+    """Of the first case that passes them all."""
+    for case in cases:
+        if (shown := picture_of(case, settings.modality, show_ids=show_ids)) is None:
+            continue
+        with suppress(RetifuseError):
+            frame = _middle_frame(case)
+            frame = frame if show_ids else retina_only(frame, settings.modality)
+            if settings.modality == "fundus":
+                found = Illustration(find_retina(frame)[0], "Cropped to the retina")
+            else:
+                found = Illustration(without_additions(frame), "Margins and icons erased")
+            final = Illustration(preprocess(frame, settings), "As the network sees it")
+            return [Illustration(shown, "As read"), found, final]
+    return []
+
+
+def _middle_frame(case: Case) -> Pixels:
+    frames = [frame for scan in read_scans(case.path) for frame in scan.frames]
+    if not frames:
+        raise RetifuseError("no picture")
+    return frames[len(frames) // 2]

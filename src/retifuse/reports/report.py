@@ -1,0 +1,76 @@
+"""Reports: one HTML file that loads nothing from outside, with its figures and tables beside it."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from retifuse.files import replacing, writing
+from retifuse.images.encoding import as_data_url, data_url
+from retifuse.reports.wording import SCREENING, headlines, with_interval
+from retifuse.scoring.intervals import RESAMPLES
+from retifuse.scoring.metrics import CLASS_METRICS
+from retifuse.spreadsheets import write_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+REPORT_FILE = "report.html"
+Findings = Sequence[Mapping[str, Any]]  # as in audit.json
+
+
+def confusion_rows(
+    classes: Sequence[str], matrix: Sequence[Sequence[int]]
+) -> list[dict[str, object]]:
+    return [
+        {"truth \\ predicted": name, **dict(zip(classes, counts, strict=True))}
+        for name, counts in zip(classes, matrix, strict=True)
+    ]
+
+
+class Report:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._figures = folder, dict[str, str]()
+        self.omitted: list[str] = []  # the files for which there was no content
+
+    def add_figure(self, name: str, figure: Figure | None) -> None:
+        file = f"figures/{name}.svg"
+        if figure is None:
+            self.omitted.append(file)
+            return
+        path = self.folder / file
+        with replacing(path) as scratch, warnings.catch_warnings(action="ignore"):  # of glyphs
+            figure.savefig(scratch, format="svg", metadata={"Date": None})
+        self._figures[name] = data_url("image/svg+xml", path.read_bytes())
+
+    def add_table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
+        file = f"tables/{name}.csv"
+        if rows:
+            write_table(self.folder / file, rows)
+        else:
+            self.omitted.append(file)
+
+    def render(self, template: str, findings: Findings, **content: object) -> None:
+        """Of the audit's findings only shortcuts are quoted: the others name patients."""
+        environment = Environment(
+            loader=PackageLoader("retifuse.reports"), autoescape=True, undefined=StrictUndefined
+        )
+        environment.filters["picture"] = lambda pixels: as_data_url(pixels, 480)
+        page = environment.get_template(template).render(
+            figures=self._figures,
+            findings=Counter(finding["kind"] for finding in findings),
+            shortcuts=[one["message"] for one in findings if one["kind"] == "shortcut"],
+            headlines=headlines,
+            screening_titles=SCREENING,
+            class_metrics=CLASS_METRICS,
+            with_interval=with_interval,
+            resamples=RESAMPLES,
+            **content,
+        )
+        with writing(self.folder / REPORT_FILE) as stream:
+            stream.write(page)

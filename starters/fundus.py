@@ -1,0 +1,78 @@
+"""The stages that train the starter `fundus`. Each goes on from the one before."""
+
+import csv
+from pathlib import Path
+
+import retifuse
+from retifuse.datasets.loader import load_dataset
+from retifuse.spreadsheets import write_table
+
+IDRID_REPEATS = 2
+# How often a source's photographs are drawn. APTOS's are small, and ODIR's grades are coarse.
+SOURCE_WEIGHTS = {
+    "aptos": 0.3,
+    "odir": 0.85,
+    "deepdrid": 1.2,
+    "eyepacs": 1.8,
+    "idrid": 1.8,
+    "idrid-lesions": 8,
+}
+TERMS = (
+    "Trained on APTOS 2019 (Aravind Eye Hospital): non-commercial research use only.",
+    "Trained on IDRiD by Porwal, Pachade and Kokare: credit them (CC BY 4.0).",
+    "Trained on DeepDRiD by Liu et al. (reported as CC BY-SA 4.0).",
+    "Trained on HEI-MED by Giancardo et al., and with the EyeQ labels by Fu et al.: "
+    "non-commercial research use only.",
+    "Trained on EyePACS and ODIR-2019, whose terms are not confirmed.",
+)
+
+
+def small_sets(data, corpus, work, start):
+    """The DR grade alone: on APTOS, then with IDRiD, then on larger pictures."""
+    recipe = Path(__file__).with_name("fundus-first.toml")
+    run = retifuse.train(data / "aptos", work / "fundus-aptos", recipe=recipe)
+    rows = [_row(case, case.split) for case in load_dataset(data / "aptos").cases]
+    for number, case in enumerate(load_dataset(data / "idrid").cases):
+        split = "val" if case.split == "train" and number % 5 == 0 else case.split
+        rows += [_row(case, split)] * (IDRID_REPEATS if split == "train" else 1)
+    write_table(table := work / "both.csv", rows)
+    overrides = {"training.small_first": 0, "training.learning_rate": 0.0002, "training.epochs": 4}
+    run = retifuse.train(table, work / "fundus-both", start_from=run, overrides=overrides)
+    overrides = {"preprocessing.size": 416, "training.learning_rate": 0.0001, "training.epochs": 1}
+    return retifuse.train(table, work / "fundus-416", start_from=run, overrides=overrides)
+
+
+def all_tasks(data, corpus, work, start):
+    overrides = {
+        "training.epochs": 2,
+        "training.images_per_epoch": 12_000,
+        "training.small_first": 0.78,
+        "training.warmup": 0.04,
+        "training.source_weights": SOURCE_WEIGHTS,
+    }
+    return retifuse.train(
+        sets(data, corpus, work),
+        work / "fundus-tasks",
+        recipe="fundus",
+        start_from=start,
+        overrides=overrides,
+    )
+
+
+def sets(data, corpus, work):
+    """ODIR's training photographs of glaucoma and AMD are few, so they are listed twice."""
+    with (corpus / "odir" / "labels.csv").open(encoding="utf-8") as file:
+        rows = [
+            r | {"image": (corpus / "odir" / r["image"]).resolve()} for r in csv.DictReader(file)
+        ]
+    rows += [r for r in rows if r["split"] == "train" and "1" in (r["glaucoma"], r["amd"])]
+    write_table(work / "odir.csv", rows)
+    names = ("deepdrid", "eyepacs", "idrid", "idrid-lesions", "hei-med")
+    return [data / "aptos", work / "odir.csv", *(corpus / name for name in names)]
+
+
+def _row(case, split):
+    return {"image": case.path.resolve(), "label": case.label, "split": split}
+
+
+STAGES = (small_sets, all_tasks)
