@@ -31,7 +31,8 @@ OCT_CLASSES = Task(
     urgency=("NORMAL", "DRUSEN", "DME", "CNV"),
 )
 SCALES = (OCT_CLASSES, DR_GRADES, DR_STAGES)
-OEDEMA = "DME"
+OEDEMA, DRUSEN = "DME", "DRUSEN"
+OTHER_DISEASE = "other_disease"
 UNGRADABLE = "UNGRADABLE"
 
 _HEALTHY = ("normal", "no_dr", "no_dme", "healthy", "control", "no_disease")

@@ -16,6 +16,14 @@ _GRAIN = np.ones((5, 5), np.uint8)
 _HALO = np.ones((7, 7), np.uint8)  # JPEG rings this far around a hard edge
 
 
+def stretched(pixels: Pixels) -> Pixels:
+    """With the brightest level at white, where margins and icons are looked for."""
+    peak = int(pixels.max())
+    return (
+        cast(Pixels, cv2.convertScaleAbs(pixels, alpha=255 / peak)) if 16 < peak < 255 else pixels
+    )
+
+
 def without_additions(pixels: Pixels, *, noisy: bool = False) -> Pixels:
     """The scan in grey, with margins and icons set to zero. `noisy` margins are not pure white."""
     scan = to_grey(pixels).copy()

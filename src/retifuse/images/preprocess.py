@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from retifuse.errors import RejectedImageError
 from retifuse.images.band import flatten_bscan
-from retifuse.images.bscan import clean_bscan
+from retifuse.images.bscan import clean_bscan, stretched
 from retifuse.images.fundus import equalise_green, find_retina
 from retifuse.images.illumination import correct_illumination
 from retifuse.images.pixels import resize
@@ -27,6 +27,7 @@ class Preprocessing(Settings):
     size: int = Field(ge=32, le=2048)
     height: int | None = Field(default=None, ge=32, le=2048)  # if not `size`, which is the width
     normalise: bool = False  # flatten a B-scan; take a photograph's lighting and colour out
+    stretch: bool = False  # a B-scan's grey levels, so that the brightest is white
     clahe: Clahe | None = None
     decode_size: int | None = Field(default=None, ge=32)  # in place of the default `decode_side`
 
@@ -73,6 +74,7 @@ def preprocess(pixels: Pixels, settings: Preprocessing) -> Pixels:
 def prepare_picture(pixels: Pixels, settings: Preprocessing) -> Prepared:
     height, width, _ = settings.shape
     if settings.modality == "oct":
+        pixels = stretched(pixels) if settings.stretch else pixels
         if settings.normalise:
             scan, window = flatten_bscan(pixels, width, height)
         else:

@@ -13,9 +13,9 @@ from retifuse.images.illumination import NEUTRAL, correct_illumination, with_col
 from retifuse.images.pixels import resize
 from retifuse.images.scan import Pixels
 from retifuse.networks.heads import NO_LABEL
-from retifuse.presets import OEDEMA
-from retifuse.tasks import Task
-from retifuse.training.oedema import with_oedema
+from retifuse.presets import DRUSEN, OEDEMA, OTHER_DISEASE
+from retifuse.tasks import PRESENT, Task
+from retifuse.training import synthetic
 from retifuse.training.recipe import TrainingSettings
 
 SMALL_SCALE = 0.75
@@ -31,7 +31,7 @@ def augmented(
     is_small: bool,
     random: Generator,
 ) -> tuple[Pixels, Pixels]:
-    """Drawn oedema changes `labels` in place."""
+    """Drawn findings change `labels` in place."""
     if is_small:
         height, width = (round(side * SMALL_SCALE) for side in picture.shape[:2])
         picture = np.atleast_3d(resize(picture, width, height))
@@ -40,15 +40,46 @@ def augmented(
     for flip in settings.flips:
         if random.random() < 0.5:
             picture, mask = (np.flip(one, _FLIP_AXES[flip]).copy() for one in (picture, mask))
-    main = tasks[0]
-    label = main.classes[labels[0]] if labels[0] != NO_LABEL else None
-    can_draw = OEDEMA in main.classes and label in (*main.normal, OEDEMA) and not mask.size
-    if can_draw and random.random() < settings.drawn_oedema:
-        picture = with_oedema(picture, random, cysts=label != OEDEMA)
-        labels[0] = main.classes.index(OEDEMA)
+    if labels[0] != NO_LABEL and picture.shape[2] == 1 and not mask.size:
+        picture = _with_drawn_findings(picture, labels, tasks, settings, random)
     if not settings.other_devices:
         return picture, mask
     return (augment_photograph if picture.shape[2] == 3 else augment_bscan)(picture, mask, random)
+
+
+def _with_drawn_findings(
+    scan: Pixels,
+    labels: Indices,
+    tasks: Sequence[Task],
+    settings: TrainingSettings,
+    random: Generator,
+) -> Pixels:
+    """Only findings that the tasks have a class for."""
+    classes, names = tasks[0].classes, [task.name for task in tasks]
+    if classes[labels[0]] == OEDEMA and random.random() < settings.drawn_oedema:
+        return synthetic.with_oedema(scan, random, cysts=False)
+    pairs = zip(tasks, labels, strict=False)
+    if any(label != NO_LABEL and task.classes[label] not in task.normal for task, label in pairs):
+        return scan
+    shares = [
+        settings.drawn_oedema * (OEDEMA in classes),
+        settings.drawn_drusen * (DRUSEN in classes),
+        settings.drawn_other_disease * (OTHER_DISEASE in names[1:]),
+    ]
+    finding = np.searchsorted(np.cumsum(shares), random.random(), side="right")
+    if finding == 2:
+        other = names.index(OTHER_DISEASE)
+        labels[0], labels[other] = NO_LABEL, tasks[other].classes.index(PRESENT)
+        return synthetic.with_other_disease(scan, random)
+    if settings.off_centre and random.random() < settings.off_centre:
+        scan = synthetic.off_centre(scan, random)
+    if finding == 0:
+        labels[0] = classes.index(OEDEMA)
+        return synthetic.with_oedema(scan, random, cysts=True)
+    if finding == 1:
+        labels[0] = classes.index(DRUSEN)
+        return synthetic.with_drusen(scan, random)
+    return scan
 
 
 def augment_photograph(photo: Pixels, mask: Pixels, random: Generator) -> tuple[Pixels, Pixels]:
@@ -140,11 +171,13 @@ def augment_bscan(scan: Pixels, mask: Pixels, random: Generator) -> tuple[Pixels
     tilt_across, tilt_down = random.uniform(-0.35, 0.35, 2)
     levels = levels ** _around_one(random, 0.45) * _around_one(random, 0.2)
     levels *= np.exp(tilt_across * across + tilt_down * down)
+    levels *= _around_one(random, 0.5) ** np.clip(5 * (depth - 0.35), 0, 1)  # the choroid
     if random.random() < 0.5:
         speckle = random.standard_normal(levels.shape, np.float32)
-        levels *= 1 + random.uniform(0, 0.2) * speckle
+        speckle = cv2.GaussianBlur(speckle, (0, 0), random.uniform(0.2, 0.9))
+        levels *= 1 + random.uniform(0, 0.25) * speckle / speckle.std()
     if random.random() < 0.3:
-        levels = cv2.GaussianBlur(levels, (0, 0), random.uniform(0.5, 1.3))
+        levels = cv2.GaussianBlur(levels, (0, 0), 0.5 + 1.3 * random.random() ** 2)
     levels += random.uniform(-0.05, 0.08)
     scan = (255 * levels).clip(0, 255).astype(np.uint8).reshape(scan.shape)
     mask = _each_class(mask, lambda one: cv2.remap(one, *places, cv2.INTER_LINEAR))

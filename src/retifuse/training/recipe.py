@@ -42,6 +42,9 @@ class TrainingSettings(Settings):
     flips: tuple[Literal["horizontal", "vertical"], ...] = ()
     other_devices: bool = False
     drawn_oedema: float = Field(default=0, ge=0, lt=1)  # the share of NORMAL and DME scans
+    drawn_drusen: float = Field(default=0, ge=0, lt=1)  # the share of NORMAL scans
+    drawn_other_disease: float = Field(default=0, ge=0, lt=1)  # likewise
+    off_centre: float = Field(default=0, ge=0, lt=1)  # likewise
     small_first: float = Field(default=0, ge=0, lt=1)  # the share of the steps on smaller pictures
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -75,8 +78,9 @@ class Recipe(Settings):
         modality, is_normalised = self.preprocessing.modality, self.preprocessing.normalise
         if self.training.other_devices and modality == "fundus" and not is_normalised:
             raise ValueError("training.other_devices on photographs needs preprocessing.normalise")
-        if self.training.drawn_oedema and not (modality == "oct" and is_normalised):
-            raise ValueError("training.drawn_oedema needs B-scans, and preprocessing.normalise")
+        for key in ("drawn_oedema", "drawn_drusen", "drawn_other_disease", "off_centre"):
+            if getattr(self.training, key) and not (modality == "oct" and is_normalised):
+                raise ValueError(f"training.{key} needs B-scans, and preprocessing.normalise")
         return self
 
     @model_validator(mode="after")
