@@ -62,6 +62,20 @@ _DR_CODES = {
     "SEVERE": ("312905005", "Severe nonproliferative diabetic retinopathy"),
     "PDR": ("59276001", "Proliferative diabetic retinopathy"),
 }
+_DISPLAY_NAMES = {
+    "no_dr": "No DR",
+    "npdr": "NPDR",
+    "pdr": "Proliferative DR",
+    "dr": "Diabetic retinopathy",
+    "dme": "Macular oedema",
+    "cnv": "CNV",
+    "drusen": "Drusen",
+    "normal": "Normal",
+    "ungradable": "Ungradable",
+    ABSENT: "Absent",
+    PRESENT: "Present",
+}
+_DR_DISPLAY_NAMES = {"MILD": "Mild NPDR", "MODERATE": "Moderate NPDR", "SEVERE": "Severe NPDR"}
 _OEDEMA_CODE = ("312912001", "Diabetic macular edema")
 
 
@@ -141,6 +155,14 @@ def match_class(label: str, task: Task) -> str | None:
     if grade in task.classes:
         return grade
     return DR_GRADES.stage_of(grade) if grade in DR_GRADES.classes else None
+
+
+def display_name(name: str, task: Task | None = None) -> str:
+    """A class of `task`, or a task's own name, in words for a reader."""
+    if task and task.preset == "dr" and name in _DR_DISPLAY_NAMES:
+        return _DR_DISPLAY_NAMES[name]
+    words = name.replace("_", " ")
+    return _DISPLAY_NAMES.get(name_key(name), words.capitalize() if words.islower() else words)
 
 
 def snomed_code(task: Task, label: str) -> tuple[str, str] | None:
