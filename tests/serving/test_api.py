@@ -14,6 +14,7 @@ from fastapi.testclient import TestClient
 from servers import wait_for
 
 import retifuse
+from retifuse.inference.predictor import Predictor
 from retifuse.serving.api import create_app
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.middleware import Limits
@@ -25,11 +26,11 @@ def upload(*paths):
 
 
 @pytest.fixture
-def client(oct_run):
+def client(oct_stub):
     with ExitStack() as stack:
 
         def make(token=None, local=True, **limits):
-            batcher = stack.enter_context(closing(RequestBatcher(retifuse.load(oct_run))))
+            batcher = stack.enter_context(closing(RequestBatcher(Predictor([oct_stub]))))
             store = stack.enter_context(closing(UploadStore()))
             app = create_app(batcher, store, token=token, local=local, limits=Limits(**limits))
             return TestClient(app, "http://localhost:8000"), batcher
@@ -37,7 +38,7 @@ def client(oct_run):
         yield make
 
 
-def test_it_answers_as_predict_does(address, oct_run, dr_run, shell, tmp_path, monkeypatch):
+def test_it_answers_as_predict_does(address, oct_stub, fundus_stub, shell, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     paths = [
         save(tmp_path / "DME-12-1.png", bscan(1, "DME")),
@@ -48,12 +49,23 @@ def test_it_answers_as_predict_does(address, oct_run, dr_run, shell, tmp_path, m
     paths[-2].write_bytes(paths[0].read_bytes()[:500])
     paths[-1].touch()
     names = [path.name for path in paths]
-    shell("predict", *names, "--model", oct_run, "--model", dr_run, "-o", "rows.jsonl")
+    shell("predict", *names, "--model", oct_stub, "--model", fundus_stub, "-o", "rows.jsonl")
     expected = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     rows = httpx.post(f"{address}/v1/predict", files=upload(*paths), trust_env=False).json()
     assert rows == [pytest.approx(row, abs=1e-5) for row in expected]
     assert [row["modality"] for row in rows] == ["oct", "fundus", "oct", "oct", "oct", None, None]
     assert [row["status"] for row in rows[-2:]] == ["error", "error"]
+
+
+def test_rows_carry_the_action_every_task_and_the_lesion_counts(address, tmp_path):
+    photos = [save(tmp_path / f"{grade}.png", fundus(1, grade)) for grade in (0, 4)]
+    healthy, sick = httpx.post(
+        f"{address}/v1/predict", files=upload(*photos), trust_env=False
+    ).json()
+    assert [healthy[key] for key in ("action", "dme", "n_hard_exudates")] == ["clear", False, 0]
+    assert (sick["label"], sick["action"], sick["dme"]) == ("PDR", "refer", True)
+    assert healthy["p_dme"] < 0.01 < 0.5 < sick["p_dme"]
+    assert 5 < sick["n_hard_exudates"] <= 48  # of the drawn spots, some touch
 
 
 def test_it_describes_itself_and_keeps_no_upload(client, tmp_path, monkeypatch):
@@ -100,8 +112,8 @@ def test_off_loopback_it_does_not_start_unguarded(shell, monkeypatch):
     assert "--dicom-caller" in shell("serve", "--host", "0.0.0.0", "--dicom-port", 11112).err
 
 
-def test_a_port_in_use_is_a_clear_error(address, oct_run, shell):
-    result = shell("serve", "--model", oct_run, "--port", address.rpartition(":")[2])
+def test_a_port_in_use_is_a_clear_error(address, oct_stub, shell):
+    result = shell("serve", "--model", oct_stub, "--port", address.rpartition(":")[2])
     assert (result.status, "Cannot listen" in result.err) == (2, True)
 
 
@@ -115,14 +127,14 @@ def test_too_much_gets_413_with_or_without_a_stated_length(client):
 
 def test_waiting_requests_share_a_batch_and_too_many_get_503(client, tmp_path, monkeypatch):
     api, batcher = client(waiting_requests=4)
-    answer, gate, sizes = batcher.predictor.answer, threading.Event(), []
+    answer, gate, sizes = batcher.predictor.predict_cases, threading.Event(), []
 
-    def held(pictures):
-        sizes.append(len(pictures))
+    def held(inputs):
+        sizes.append(len(inputs := list(inputs)))
         gate.wait()
-        answer(pictures)
+        return answer(inputs)
 
-    monkeypatch.setattr(batcher.predictor, "answer", held)
+    monkeypatch.setattr(batcher.predictor, "predict_cases", held)
     scans = [upload(save(tmp_path / f"{name}.png", bscan(1, name))) for name in OCT_CLASSES]
     with api, ThreadPoolExecutor(4) as pool:
         try:
@@ -144,14 +156,15 @@ def test_a_fault_in_one_file_gives_it_an_error_row_and_logs_no_name(
     client, tmp_path, monkeypatch, caplog
 ):
     api, batcher = client()
-    admit = batcher.predictor.admit
+    answer = batcher.predictor.predict_cases
 
-    def failing(row, *rest):
-        if "Smith" in row.file:
-            raise ValueError(row.file)
-        return admit(row, *rest)
+    def failing(inputs):
+        for case, source in inputs:
+            if "Smith" in case.name:
+                raise ValueError(case.name)
+            yield from answer([(case, source)])
 
-    monkeypatch.setattr(batcher.predictor, "admit", failing)
+    monkeypatch.setattr(batcher.predictor, "predict_cases", failing)
     scans = [save(tmp_path / f"{name}.png", bscan()) for name in ("a", "Smith", "b")]
     rows = api.post("/v1/predict", files=upload(*scans)).json()
     assert [row["label"] for row in rows] == ["NORMAL", None, "NORMAL"]

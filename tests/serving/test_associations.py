@@ -14,11 +14,11 @@ from retifuse.serving.batcher import RequestBatcher
 
 
 @pytest.fixture
-def start_node(oct_model, tmp_path):
+def start_node(predictor, tmp_path):
     with ExitStack() as stack:
 
         def start(peer=None, callers=()):
-            batcher, port = stack.enter_context(closing(RequestBatcher(oct_model))), free_port()
+            batcher, port = stack.enter_context(closing(RequestBatcher(predictor))), free_port()
             node = dicom_node.DicomNode(batcher, tmp_path, callers=callers, pacs=peer)
             stack.enter_context(node.listening("127.0.0.1", port))
             return node, port

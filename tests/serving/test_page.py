@@ -46,7 +46,7 @@ def downloaded(page, button, path):
         return list(csv.DictReader(file))
 
 
-def test_from_a_drop_to_a_table_that_evaluate_takes(page, oct_run, tmp_path):
+def test_from_a_drop_to_a_table_that_evaluate_takes(page, oct_stub, tmp_path):
     save(tmp_path / "day" / "healthy.png", bscan(9001))
     save(tmp_path / "day" / "deeper" / "drusen.png", bscan(9002, "DRUSEN"))
     (tmp_path / "day" / "broken.png").write_text("no picture")
@@ -72,7 +72,7 @@ def test_from_a_drop_to_a_table_that_evaluate_takes(page, oct_run, tmp_path):
     results = downloaded(page, "Download results", tmp_path / "results.csv")
     assert [row["file"] for row in results[:2]] == [f"'{MARKUP}", "day/broken.png"]
     downloaded(page, "Download reviewed labels", tmp_path / "reviewed.csv")
-    result = retifuse.evaluate(tmp_path / "reviewed.csv", oct_run)
+    result = retifuse.evaluate(tmp_path / "reviewed.csv", oct_stub)
     assert (result.truth, result.metrics["accuracy"]) == (["CNV", "DME"], 0.5)
 
 

@@ -7,6 +7,7 @@ from drawing import bscan
 from pydicom import uid
 
 from retifuse import predict
+from retifuse.datasets.dataset import Case
 from retifuse.inference.predictions import Prediction
 from retifuse.inference.structured_report import ReportWriter
 
@@ -18,14 +19,16 @@ def source():
 
 
 @pytest.fixture
-def report_on(oct_model, tmp_path):
-    writer = ReportWriter(oct_model, tmp_path / "reports")
+def report_on(predictor, tmp_path):
+    writer = ReportWriter(predictor, tmp_path / "reports")
 
     def write(dataset, text=b""):
         """`text` replaces each run of 64 # in the file, so that pydicom does not encode it."""
         path = write_dicom(tmp_path / "image", dataset)
         path.write_bytes(path.read_bytes().replace(64 * b"#", text.ljust(64)))
-        return pydicom.dcmread(writer.write(path, [Prediction(file="", status="rejected")]))
+        return pydicom.dcmread(
+            writer.write(path, [Prediction(case=Case(name=""), status="rejected")])
+        )
 
     return write
 
@@ -88,11 +91,11 @@ def test_an_item_may_have_its_own_character_set(source, report_on):
     assert "SpecificCharacterSet" not in copied
 
 
-def test_the_japanese_sample_gets_a_report(shared, oct_run, tmp_path):
+def test_the_japanese_sample_gets_a_report(shared, oct_stub, tmp_path):
     sample = shared.parent / "cases" / "images" / "japanese-name.dcm"
     if not sample.is_file():
         pytest.skip("needs ../shared/cases")
-    predict(sample, models=[oct_run], dicom_reports=tmp_path)
+    predict(sample, models=[oct_stub], dicom_reports=tmp_path)
     (path,) = tmp_path.glob("*.dcm")
     assert pydicom.dcmread(path).PatientName == "Yamada^Tarou=山田^太郎"
 

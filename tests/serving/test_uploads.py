@@ -35,7 +35,7 @@ def stalled_upload(port, route="/v1/predict", field="files"):
 
 
 def test_with_few_descriptors_stalled_uploads_block_nothing_and_a_kill_leaves_none(
-    oct_run, tmp_path
+    oct_stub, tmp_path
 ):
     port, temporary = free_port(), tmp_path / "temporary"
     temporary.mkdir()
@@ -45,7 +45,7 @@ def test_with_few_descriptors_stalled_uploads_block_nothing_and_a_kill_leaves_no
     with (
         ExitStack() as stack,
         (tmp_path / "log").open("w") as log,
-        running([*command, "--model", oct_run], port, env=environment, stderr=log),
+        running([*command, "--model", oct_stub], port, env=environment, stderr=log),
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as api,
     ):
         stalled = [stack.enter_context(stalled_upload(port)) for _ in range(127)]

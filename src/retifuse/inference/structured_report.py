@@ -204,11 +204,9 @@ def _report(source: Dataset, row: Prediction, version: str) -> Dataset:
 def _measurements(row: Prediction) -> Iterator[tuple[Code, float]]:
     for at, result in enumerate(row.results.values()):
         task = result.task
-        for label, probability in result.probabilities.items():
-            name = f"{task.name} {label}" if at else label
-            if not (at and task.kind == "binary") or label == PRESENT:
-                name = task.name if at and task.kind == "binary" else name
-                yield _own(f"p {name}", f"Probability of {name}"), round(probability, 6)
+        names = {label: f"{task.name} {label}" if at else label for label in task.classes}
+        for label, name in ({PRESENT: task.name} if task.kind == "binary" else names).items():
+            yield _own(f"p {name}", f"Probability of {name}"), round(result.probabilities[label], 6)
     for name, count in row.counts.items():
         yield _own(f"n {name}", f"Number of {name}"), count
 
@@ -221,10 +219,14 @@ def _evaluations(row: Prediction) -> list[sr.QualitativeEvaluation]:
     is_dr = bool(row.main and row.main.task.preset)
     if row.referable is not None:
         values.append((_own("Referable DR" if is_dr else "Referable"), yes_or_no[row.referable]))
-    for name, result in list(row.results.items())[1:]:
+    for name, result in row.results.items():
         if result.task.kind == "binary":
-            values.append((_finding(result.task, PRESENT), yes_or_no[result.label == PRESENT]))
-        else:
+            # A finding that is referred below p = 0.5 must not read as absent.
+            is_found = result.label == PRESENT or result.finding == "refer"
+            is_open = not is_found and result.finding == "review"
+            answer = codes.SCT.Undetermined if is_open else yes_or_no[is_found]
+            values.append((_finding(result.task, PRESENT), answer))
+        elif result is not row.main:
             values.append((_own(name), _finding(result.task, result.label)))
     if is_dr and not any(map(names_oedema, row.results)):
         values.append((_finding(binary_task(OEDEMA), PRESENT), _own("not assessed")))
@@ -234,7 +236,9 @@ def _evaluations(row: Prediction) -> list[sr.QualitativeEvaluation]:
 def _finding(task: Task, label: str) -> Code:
     if code := snomed_code(task, label):
         return Code(code[0], "SCT", code[1])
-    return _own(task.name if task.kind == "binary" and label == PRESENT else label)
+    if task.kind == "binary":
+        return _own(task.name if label == PRESENT else f"no {task.name}")
+    return _own(label)
 
 
 def _own(value: str, meaning: str = "") -> Code:
