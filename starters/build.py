@@ -1,22 +1,24 @@
-"""Rebuilds a starter model inside the package. Repeat the command to resume.
+"""Rebuilds a starter inside the package: its input check, then its network. Repeat it to resume.
 
-    python starters/build.py oct|fundus DATA WORK
-
-DATA holds kermany, aptos and idrid; WORK takes the runs. The gates are built by gates.py.
+DATA holds kermany, aptos and idrid, CORPUS the other sets that the cards name, and WORK takes the
+runs. With --from, only the last stage is run, and goes on from that model.
 """
 
+import argparse
 import logging
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
+import fundus_stages
+import input_checks
 import numpy as np
+import oct_stages
 from compact import halve
 
-import retifuse
-from retifuse.datasets.loader import load_dataset
 from retifuse.models.folder import (
+    GATE_FILE,
+    KIND_FILE,
     ONNX_FILE,
     STARTERS_FOLDER,
     WEIGHTS_FILE,
@@ -24,65 +26,45 @@ from retifuse.models.folder import (
     write_manifest,
 )
 from retifuse.models.provenance import TrainingProvenance, record_path
-from retifuse.spreadsheets import write_table
 
-IDRID_REPEATS = 2  # the only photographs at full resolution, and a fifth of all
-TERMS = {
-    "oct": (
-        "Trained on B-scans by Kermany, Zhang and Goldbaum (2018): credit them (CC BY 4.0).",
-        "Its gate also saw APTOS 2019 photographs: non-commercial research use only.",
-    ),
-    "fundus": (
-        "Trained on APTOS 2019 (Aravind Eye Hospital): non-commercial research use only.",
-        "Trained on IDRiD by Porwal, Pachade and Kokare: credit them (CC BY 4.0).",
-    ),
-}
+TRAININGS = {"oct": oct_stages, "fundus": fundus_stages}
 
 
-def train_oct(data, work):
-    return retifuse.train(data / "kermany", work / "oct", recipe="oct", epochs=24)
+def install_input_check(name, data, corpus, work):
+    """First, since each training copies it from the starter."""
+    built, folder = work / f"{name}-check", STARTERS_FOLDER / name
+    if not (built / KIND_FILE).exists():
+        built.mkdir(parents=True, exist_ok=True)
+        input_checks.build(name, data, corpus, built)
+    for file in (GATE_FILE, KIND_FILE):
+        shutil.copyfile(built / file, folder / file)
+    write_manifest(folder, read_manifest(folder))  # for its checksums
 
 
-def train_fundus(data, work):
-    """First on APTOS alone, which shows how the recipe carries over; then on both; then larger."""
-    first = retifuse.train(data / "aptos", work / "fundus-aptos", recipe="fundus")
-    rows = [_row(case, case.split) for case in load_dataset(data / "aptos").cases]
-    for number, case in enumerate(load_dataset(data / "idrid").cases):
-        split = "val" if case.split == "train" and number % 5 == 0 else case.split
-        rows += [_row(case, split)] * (IDRID_REPEATS if split == "train" else 1)
-    write_table(table := work / "both.csv", rows)
-    overrides = {"training.small_first": 0, "training.learning_rate": 0.0002, "training.epochs": 4}
-    overrides["trust.error_rate"] = 0.14  # IDRiD's grades are harder to hit exactly
-    second = retifuse.train(table, work / "fundus", start_from=first, overrides=overrides)
-    return train_larger(table, work, second)
-
-
-def train_larger(table, work, start):
-    overrides = {"preprocessing.size": 416, "training.learning_rate": 0.0001, "training.epochs": 1}
-    return retifuse.train(table, work / "fundus-416", start_from=start, overrides=overrides)
-
-
-def _row(case, split):
-    return {"image": case.path.resolve(), "label": case.label, "split": split}
-
-
-def install(run, name):
+def install(model, name):
     folder = STARTERS_FOLDER / name
-    shutil.copytree(run.model, folder, dirs_exist_ok=True)
+    shutil.copytree(model, folder, dirs_exist_ok=True)
     halve(folder / ONNX_FILE, folder / WEIGHTS_FILE)
     manifest = read_manifest(folder)
-    origin = manifest.provenance.model_copy(update={"terms": TERMS[name], "started_from": ""})
+    changes = {"terms": TRAININGS[name].TERMS, "started_from": ""}
+    origin = manifest.provenance.model_copy(update=changes)
     write_manifest(folder, manifest.model_copy(update={"provenance": origin}))
-    record(TrainingProvenance.of(run.model).passed_on(), folder)
-
-
-def record(exposure, folder):
-    """Lets `evaluate` leave out the starter's own images. Codes alone: no id, name or label."""
-    replace(exposure, patients=np.full(len(exposure.codes), "")).save(record_path(folder))
+    # With this record, `evaluate` leaves out the starter's own images. It keeps no patient id.
+    seen = TrainingProvenance.of(model).all_images()
+    replace(seen, patients=np.full(len(seen.patients), "")).save(record_path(folder))
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=TRAININGS)
+    for argument in ("data", "corpus", "work"):
+        parser.add_argument(argument, type=Path, metavar=argument.upper())
+    parser.add_argument("--from", dest="start", metavar="MODEL")
+    options = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("retifuse").setLevel(logging.INFO)
-    name, data, work = sys.argv[1], *map(Path, sys.argv[2:])
-    install({"oct": train_oct, "fundus": train_fundus}[name](data, work), name)
+    folders, run = (options.data, options.corpus, options.work), options.start
+    install_input_check(options.name, *folders)
+    for stage in TRAININGS[options.name].STAGES[-1 if run else 0 :]:
+        run = stage(*folders, run)
+    install(run.model, options.name)

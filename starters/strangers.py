@@ -1,4 +1,4 @@
-"""Pictures that are no retina, and photographs too poor to grade, to teach the gates."""
+"""Pictures that are no retina, to train the input checks."""
 
 import string
 from functools import cache
@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from skimage import data
 
-from retifuse.images.degrade import compressed, noisier
+from retifuse.images.degrade import noisier
 from retifuse.images.pixels import resize, to_rgb
 
 SIDE = 256
@@ -79,28 +79,3 @@ def _frame(random):
         np.abs(down - random.uniform(-0.3, 0.3)) < random.uniform(0.2, 0.6),
         (np.abs(across) < 0.7 * (down + 1.1)) & (np.hypot(across, down + 1) < 1.9),
     )[random.integers(4)]
-
-
-def spoiled(photo, random):
-    """A cropped photograph made ungradable by blur, haze, darkness, glare or a shadow."""
-    side = len(photo)
-    inside = (photo.max(axis=2) > 0)[..., np.newaxis]
-    down, across = np.mgrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j]
-    turn = random.uniform(0, 2 * np.pi)
-    slope = np.cos(turn) * across + np.sin(turn) * down
-    most = 1 / (1 + np.exp(-8 * (slope + random.uniform(0.1, 0.5))))[..., np.newaxis]
-    soft = cv2.GaussianBlur(photo, (0, 0), random.uniform(0.5, 1.5))
-    veil = cv2.GaussianBlur(photo, (0, 0), side / 16) * random.uniform(0.8, 1.3, 3)
-    match random.integers(6):
-        case 0 | 1:
-            result = cv2.GaussianBlur(photo, (0, 0), random.uniform(0.011, 0.03) * side)
-        case 2:
-            result = veil + (soft - veil) * random.uniform(0.05, 0.2)
-        case 3:
-            result = soft * (random.uniform(6, 14) / max(1, photo.mean(where=inside)))
-        case 4:
-            result = soft + (random.uniform(200, 255, 3) - soft) * most * random.uniform(0.9, 1)
-        case _:
-            result = soft * (1 - most * random.uniform(0.9, 0.97))
-    result = noisier(result.clip(0, 255).astype(np.uint8), random, 2) * inside
-    return compressed(result, int(random.integers(60, 95)))

@@ -7,22 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from retifuse.models.classifier import Classifier
-from retifuse.models.folder import (
-    GATE_FILE,
-    KIND_FILE,
-    OWN_FILE,
-    STARTERS_FOLDER,
-)
+from retifuse.models.folder import GATE_FILE, KIND_FILE, OWN_FILE, STARTERS_FOLDER
 from retifuse.models.input_check import KIND_NAMES, CheckResult, InputCheck
-from retifuse.models.manifest import (
-    Check,
-)
+from retifuse.models.manifest import Check
 from retifuse.models.ood import Features, MahalanobisDetector
 
-GATE_TERMS = "Its gate learnt from APTOS 2019, among others: non-commercial research use only."
-_UNUSUAL_SHARE = (
-    0.1  # if the check refuses more of the labelled images, it does not know the device
-)
+GATE_TERMS = "Its input check learnt from APTOS 2019, among others: non-commercial research only."
+_UNUSUAL_SHARE = 0.1  # if it refuses more of the labelled images, it does not know the device
 
 
 def open_input_check(model: Classifier) -> InputCheck:
@@ -53,17 +44,18 @@ def fit_input_check(
         )
     elif "own" in model.manifest.checks:
         checks.append("own")
-    if modality == "fundus":
+    # The checks of older OCT models give every scan the same quality.
+    if modality == "fundus" or len({one.quality for own in results for one in own}) > 1:
         unfit = sum(one.is_poor or not one.is_modality for one, *_ in results)
         if unfit <= count / 2:
             checks.append("quality")
         elif "quality" in model.manifest.checks and refused <= count / 2:
             checks.append("quality")
-            notes.append(f"{unfit} of {count} photographs are poor, and will be uncertain.")
+            notes.append(f"{unfit} of {count} pictures are poor, and will be uncertain.")
         else:
             notes.append(
-                f"{unfit} of {count} labelled photographs count as poor or unusual, so "
-                "the measure of quality does not fit this camera. The model will not judge quality."
+                f"{unfit} of {count} labelled pictures count as poor or unusual, so the "
+                "measure of quality does not fit this device. The model will not judge quality."
             )
     return checks
 

@@ -17,6 +17,10 @@ from retifuse.models.runtime import FEATURES, LOGITS, Runtime
 
 SHAPES = {"oct": (128, 128, 1), "fundus": (160, 160, 3)}
 KIND_NAMES = {"oct": "an OCT B-scan of the retina", "fundus": "a colour fundus photograph"}
+_FAULTS = {
+    "oct": "too blurred, faint or shadowed",
+    "fundus": "too blurred, hazy, dark or unevenly lit, or the macula or the disc is not in view",
+}
 
 
 def thumbnail(retina: Pixels, modality: Modality) -> Pixels:
@@ -71,7 +75,7 @@ class InputCheck:
         if not self._judges_quality:
             return Verdict()
         if result.is_ungradable:
-            reason = "ungradable: too blurred, hazy, dark or unevenly lit; retake or refer"
+            reason = f"ungradable: {_FAULTS[self._modality]}; retake or refer"
             return Verdict(reason, quality=result.quality)
         if not result.is_modality:
             return Verdict(flags=("the picture is too unusual for its quality to be judged",))
