@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 from retifuse.tasks import ABSENT, BINARY_CLASSES, PRESENT, Task, name_key
 
@@ -37,25 +38,31 @@ UNGRADABLE = "UNGRADABLE"
 
 _HEALTHY = ("normal", "no_dr", "no_dme", "healthy", "control", "no_disease")
 _YES_OR_NO = {
-    **dict.fromkeys("0 false no n absent negative neg".split(), ABSENT),
-    **dict.fromkeys("1 true yes y present positive pos".split(), PRESENT),
+    **dict.fromkeys("0 false no n absent negative neg m0".split(), ABSENT),
+    **dict.fromkeys("1 true yes y present positive pos m1".split(), PRESENT),
 }
-_DR_SPELLINGS = {
-    spelling: name
-    for name, spellings in {
-        "NO_DR": "0 no_dr nodr normal healthy no_apparent_dr",
-        "MILD": "1 mild mild_dr mild_npdr",
-        "MODERATE": "2 moderate moderate_dr moderate_npdr mod mod_dr mod_npdr",
-        "SEVERE": "3 severe severe_dr severe_npdr",
-        "PDR": "4 pdr proliferative proliferative_dr proliferate_dr",
-        "NPDR": "npdr",
-    }.items()
-    for spelling in spellings.split()
+# What is left of a DR grade's wording without `_DR_FILLERS`.
+_DR_WORDINGS = {
+    "NO_DR": "no|non|none|nil|normal|healthy|absent|no abnormalit(y|ies)",
+    "MILD": "mild( npdr)?",
+    "MODERATE": "mod(erate)?( npdr)?",
+    "SEVERE": "(very )?sev(ere)?( npdr)?",
+    "PDR": "((early|high risk|advanced) )?pdr",
+    "NPDR": "npdr",
 }
-_OTHER_FINDING = re.compile(
-    r"edema|maculopathy|glaucoma|cataract|drusen|myopi|hypertens|quality"
+_DR_FILLERS = "dr diabetic retinopathy apparent visible signs of grade level stage icdr".split()
+_NAMES_DR = re.compile(r"retinopath|proliferat|(?<![a-z])(no|n?p|ic)?dr(?![a-z])")
+_OTHER_DISEASE = re.compile(
+    r"edema|maculopathy|glaucoma|cataract|drusen|myopi|hypertens|prematur|other.disease"
     r"|(?<![a-z])(dme|dmo|csme|amd|rop)(?![a-z])"
 )
+_SEVERITIES = {
+    **dict.fromkeys(("none", "no", "normal", "absent", "healthy"), 0),
+    **{word: rank for rank, word in enumerate(("minimal", "mild", "moderate", "severe"), 1)},
+}
+# R0 to R4 and M0 to M2 are the UK screening grades. R3S is stable, and R3A active.
+_NUMBERED = re.compile(r"(?P<scale>r|m|grade|stage|level)_?(?P<number>\d)(?P<kind>[as]?)")
+_FIRST_REFERRED_R_GRADE = 2
 _DR_CODES = {
     "MILD": ("312903003", "Mild nonproliferative diabetic retinopathy"),
     "MODERATE": ("312904009", "Moderate nonproliferative diabetic retinopathy"),
@@ -80,22 +87,57 @@ _OEDEMA_CODE = ("312912001", "Diabetic macular edema")
 
 
 def task_for(classes: Sequence[str], name: str = "label") -> Task:
-    """A standard scale if the classes are one; else unordered, with any class named as healthy."""
+    """A scale if the classes' names give one; else unordered, with any class named as healthy."""
     classes = tuple(classes)
     for scale in (DR_GRADES, DR_STAGES):
-        if classes == scale.classes:
-            return scale
+        is_part = classes == tuple(one for one in scale.classes if one in classes)
+        if is_part and len(classes) > 2 and classes[0] in scale.normal:
+            return _part_of(scale, classes)
     if classes == BINARY_CLASSES:
         return binary_task(name)
     normal = tuple(one for one in classes if name_key(one) in _HEALTHY)[:1]
     is_oct = set(classes) <= set(OCT_CLASSES.classes)
-    return Task(
+    task = Task(
         name=name,
         kind="categorical",
         classes=classes,
         normal=normal,
         referred=tuple(one for one in classes if normal and one not in normal),
         urgency=tuple(one for one in OCT_CLASSES.urgency if is_oct and one in classes),
+    )
+    if not (order := stated_order(classes)):
+        return task
+    r_grades = [one for one in order if re.match(r"r_?\d", name_key(one))]
+    referred = (one for one in r_grades if _rank(one)[1] >= _FIRST_REFERRED_R_GRADE)
+    return task.with_order(order, next(referred, None))
+
+
+def stated_order(classes: Collection[str]) -> tuple[str, ...]:
+    """Mildest first, if the names say so: `R0` to `R3`, `Stage 0` on, `None` to `Severe`."""
+    ranks = {_rank(name): name for name in classes}
+    scales = {scale for scale, _ in ranks}
+    is_one_scale = len(scales) == 1 and "" not in scales and len(ranks) == len(classes) > 1
+    if not is_one_scale or min(ranks)[1] != 0:
+        return ()
+    return tuple(ranks[rank] for rank in sorted(ranks))
+
+
+def _rank(name: str) -> tuple[str, float]:
+    """The scale that a name belongs to, and its place on it."""
+    if match := _NUMBERED.fullmatch(key := name_key(name)):
+        return match["scale"], int(match["number"]) + {"": 0, "s": 0.1, "a": 0.2}[match["kind"]]
+    return ("severity", _SEVERITIES[key]) if key in _SEVERITIES else ("", 0)
+
+
+def _part_of(scale: Task, names: Collection[str | None]) -> Task:
+    classes = tuple(name for name in scale.classes if name in names)
+    return scale.model_copy(
+        update={
+            "classes": classes,
+            "normal": tuple(name for name in scale.normal if name in names),
+            "referred": tuple(name for name in scale.referred if name in names) or classes[-1:],
+            "stages": tuple(filter(None, map(scale.stage_of, classes))),
+        }
     )
 
 
@@ -110,9 +152,24 @@ def yes_or_no(label: str) -> str | None:
     return _YES_OR_NO.get(name_key(label))
 
 
+@lru_cache(maxsize=4096)
 def dr_name(label: str) -> str | None:
-    """The standard name of a DR grade or stage, however it is written."""
-    return _DR_SPELLINGS.get(re.sub("(diabetic_)?retinopathy$", "dr", name_key(label)))
+    """The standard name of a DR grade or stage, however it is written.
+
+    Beside a number, the words decide, since some scales count from 1.
+    """
+    text = re.sub(r"non[\W_]*proliferative", "npdr", name_key(label))
+    text = re.sub("proliferat(iv)?e", "pdr", text)
+    text = re.sub(r"(?<=[a-z])(?=\d|dr$)(?<!p)(?<!ic)", " ", text)  # NoDR, Grade2
+    words = re.findall(r"^-|[^\s_:=.,()\[\]\u2013\u2014-]+", text)
+    numbers = [word for word in words if word.isdecimal()]
+    rest = dict.fromkeys(word for word in words if word not in (*numbers, *_DR_FILLERS))
+    if len(numbers) > 1 or not (rest or numbers):
+        return None
+    if not rest:
+        return dict(zip("01234", DR_GRADES.classes, strict=True)).get(numbers[0])
+    wording = " ".join(rest)
+    return next((name for name, form in _DR_WORDINGS.items() if re.fullmatch(form, wording)), None)
 
 
 def dr_scale(labels: Collection[str], preferred: Task = DR_GRADES) -> Task:
@@ -120,15 +177,35 @@ def dr_scale(labels: Collection[str], preferred: Task = DR_GRADES) -> Task:
     return DR_STAGES if "NPDR" in map(dr_name, labels) else preferred
 
 
-def are_dr_labels(labels: Collection[str]) -> bool:
-    """Whether labels span the DR scale. Bare 0, 1, 2 could be any three classes, so do not."""
-    names = {dr_name(label) for label in labels}
-    return None not in names and {"NO_DR", "PDR"} < names
+def dr_task(labels: Collection[str], heading: str = "", preferred: Task = DR_GRADES) -> Task | None:
+    """The DR scale that the labels are on, if they are.
+
+    Either they span it, or they or their heading name DR in words. Bare 0 to 3 could be any scale.
+    """
+    names, scale = {dr_name(label) for label in labels}, dr_scale(labels, preferred)
+    if None in names or names_another_finding(heading):
+        return None
+    if {"NO_DR", "PDR"} < names:
+        return scale
+    worded = [key for key in map(name_key, labels) if not key.isdigit()]
+    is_named = bool(worded and _NAMES_DR.search(" ".join([*worded, heading.casefold()])))
+    has_spellings = len(set(map(name_key, labels))) > len(names)
+    if is_named and (len(names) > 2 or has_spellings):
+        return _part_of(scale, {match_class(label, scale) for label in labels})
+    return None
+
+
+def names_dr(heading: str) -> bool:
+    return bool(_NAMES_DR.search(heading.casefold())) and not names_another_finding(heading)
+
+
+def names_a_disease(heading: str) -> bool:
+    return names_dr(heading) or bool(_OTHER_DISEASE.search(heading.casefold()))
 
 
 def names_another_finding(heading: str) -> bool:
     """Whether a column with this heading grades something other than DR."""
-    return bool(_OTHER_FINDING.search(heading.casefold()))
+    return bool(_OTHER_DISEASE.search(heading.casefold())) or "quality" in heading.casefold()
 
 
 def names_oedema(task_name: str) -> bool:
@@ -140,21 +217,23 @@ def is_standard_class(name: str) -> bool:
 
 
 def is_ungradable(label: str) -> bool:
-    return name_key(label) in ("ungradable", "ungradeable", "u/g")
+    forms = r"(un|no[nt]_?)(grade?|assess)able|u/g"
+    return bool(re.fullmatch(rf"(\d[\W_]+)?({forms})", name_key(label)))
 
 
 def match_class(label: str, task: Task) -> str | None:
     """The class that a label means. Grades 1 to 3 are NPDR to a three-class DR model."""
+    key = name_key(label)
     for name in task.classes:
-        if name_key(name) == name_key(label):
+        if name_key(name) == key:
             return name
     if task.kind == "binary":
-        return yes_or_no(label)
+        finding = name_key(task.name)
+        return yes_or_no(label) or {finding: PRESENT, f"no_{finding}": ABSENT}.get(key)
     if task.preset != "dr" or not (grade := dr_name(label)):
         return None
-    if grade in task.classes:
-        return grade
-    return DR_GRADES.stage_of(grade) if grade in DR_GRADES.classes else None
+    stage = DR_GRADES.stage_of(grade) if grade in DR_GRADES.classes else grade
+    return next((name for name in (grade, stage) if name in task.classes), None)
 
 
 def display_name(name: str, task: Task | None = None) -> str:

@@ -94,3 +94,63 @@ def test_the_search_finds_weak_matches_among_thousands():
     groups = copy_groups(ImageHashes(digests, prints.astype(np.int8), np.ones(4000, bool)))
     assert np.array_equal(groups[:200], groups[-200:])
     assert len(set(groups)) == 3800
+
+
+def drawn_table(folder, header, rows, first=0):
+    names = [save(folder / f"{at}.png", fundus(first + at)).name for at in range(len(rows))]
+    rows = [(name, *row) for name, row in zip(names, rows, strict=True)]
+    return write_table(folder / "labels.csv", f"image,{header}", rows)
+
+
+@pytest.mark.parametrize(("one", "other"), [("0042", "42"), ("RX-7", "rx 007"), ("42.0", "042")])
+def test_one_patient_in_two_spellings_may_not_cross_splits(tmp_path, one, other):
+    table = drawn_table(
+        tmp_path, "label,patient,split", [("a", one, "train"), ("b", other, "test")]
+    )
+    audit = retifuse.audit(table)
+    assert [fault.kind for fault in audit.faults] == ["patient_across_splits"]
+    assert audit.n_patients == 1
+
+
+@pytest.mark.parametrize("content", ['{"format_version": 4, "findings": []}', "[]", "notes"])
+def test_an_audit_replaces_only_an_audit(tmp_path, shell, content):
+    table, output = drawn_table(tmp_path, "label", [("a",), ("b",)]), tmp_path / "out.json"
+    assert [shell("audit", table, "-o", output).status for _ in range(2)] == [0, 0]
+    output.write_text(content)
+    assert shell("audit", table, "-o", output).status == 2
+    assert output.read_text() == content
+
+
+def test_each_task_is_counted_and_checked(tmp_path, shell):
+    save(tmp_path / "masks" / "fits.png", np.full((120, 150), 255, np.uint8))
+    save(tmp_path / "masks" / "square.png", np.full((99, 99), 255, np.uint8))
+    rows = [("R0", 0, "fits.png"), ("R0", 1, ""), ("R2", "", "square.png"), ("", 1, "")]
+    table = drawn_table(tmp_path, "grade,dme,mask_exudates", rows)
+    save(tmp_path / "1.png", fundus(0))
+    audit = retifuse.audit(table, columns=retifuse.Columns(label=["grade", "dme"]))
+    assert audit.by_task == {
+        "grade": {"R0": 2, "R2": 1},
+        "dme": {"false": 1, "true": 2},
+        "masks": {"exudates": 2},
+    }
+    assert found(audit) == [
+        ("label_conflict", "fault", ["0.png", "1.png"]),
+        ("unreadable", "fault", ["2.png"]),
+    ]
+    printed = shell("audit", table, "--label-column", "grade", "--label-column", "dme").out
+    assert "dme: 1 false, 2 true" in printed
+    assert "its mask square.png is 99 x 99" in printed
+
+
+def test_a_table_of_masks_alone(tmp_path, shell):
+    save(tmp_path / "mask.png", np.full((120, 150), 255, np.uint8))
+    result = shell("audit", drawn_table(tmp_path, "mask_exudates", [("mask.png",)] * 2))
+    assert (result.status, "masks: 2 exudates" in result.out) == (0, True)
+
+
+def test_several_sets_are_audited_as_one(tmp_path):
+    first = drawn_table(tmp_path / "x", "label,split", [("a", "train"), ("b", "test")])
+    second = drawn_table(tmp_path / "y", "label", [("b",), ("a",)], first=1)
+    audit = retifuse.audit([first, second])
+    assert audit.by_source == {"x": 2, "y": 2}
+    assert found(audit) == [("duplicate", "warning", ["x/1.png", "y/0.png"])]

@@ -1,22 +1,21 @@
 import pytest
 from drawing import write_table
+from loading import labelled, touch
 
-from retifuse.datasets.labels import ClassMap, derive_classes
 from retifuse.datasets.loader import load_dataset
 from retifuse.errors import RetifuseError
-from retifuse.presets import DR_GRADES, DR_STAGES
+from retifuse.images.scan import Scan
+from retifuse.presets import DR_STAGES
 
 
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(b"x")
+def identified(dataset):
+    return [case.with_identity(Scan()) for case in dataset.cases]
 
 
 def listing(data):
     dataset = load_dataset(data)
     dataset.require_sound()
-    return [(s.path.name, s.label, s.patient, s.split) for s in dataset.cases]
+    return [(s.path.name, s.label, s.patient, s.split) for s in identified(dataset)]
 
 
 def test_class_folders_pass_over_clutter(tmp_path):
@@ -55,10 +54,10 @@ def test_ddr(tmp_path):
     (root / "train.txt").write_text("007-1.jpg 0\r\n007-2.jpg 5\r\n")
     (root / "valid.txt").write_text("a.jpg 2\n")
     (root / "test.txt").write_text("b.jpg 4")
-    dataset, classes = derive_classes(load_dataset(tmp_path), ClassMap(None), DR_STAGES)
+    dataset = labelled(tmp_path, scale=DR_STAGES)
     dataset.require_sound()
     assert [(s.label, s.split) for s in dataset.cases] == [
-        *zip(classes, ("train", "val", "test"), strict=True)
+        *zip(DR_STAGES.classes, ("train", "val", "test"), strict=True)
     ]
     assert listing(root / "test.txt") == [("b.jpg", "4", "", "test")]
 
@@ -80,7 +79,7 @@ def test_eyepacs(tmp_path):
     write_table(tmp_path / "trainLabels.csv", "image,level", [["10_left", 0]])
     assert listing(tmp_path) == [("10_left.jpeg", "0", "10", "")]
     write_table(tmp_path / "retinopathy_solution.csv", "image,level,Usage", [["1_right", 2, "x"]])
-    assert [(s.patient, s.eye, s.split) for s in load_dataset(tmp_path).cases] == [
+    assert [(s.patient, s.eye, s.split) for s in identified(load_dataset(tmp_path))] == [
         ("10", "left", "train"),
         ("1", "right", "test"),
     ]
@@ -198,7 +197,7 @@ def test_all_problems_come_at_once_with_their_rows(tmp_path):
     ]
     table = write_table(tmp_path / "labels.csv", "image,label,split", rows)
     with pytest.raises(RetifuseError) as raised:
-        derive_classes(load_dataset(table), ClassMap(None), DR_GRADES)[0].require_sound()
+        labelled(table).require_sound()
     for words in (
         "row 18: no file for 'gone'",
         "label '7' is none of NO_DR, MILD, MODERATE, SEVERE, PDR (labels.csv row 19)",
@@ -233,5 +232,5 @@ def test_an_empty_class_folder_and_loose_images_are_reported(tmp_path):
 def test_classes_come_from_the_labels(tmp_path, labels, pairs, expected):
     touch(tmp_path, "a.png")
     table = write_table(tmp_path / "t.csv", "image,label", [["a", x] for x in labels.split()])
-    dataset, _ = derive_classes(load_dataset(table), ClassMap(pairs), DR_STAGES)
+    dataset = labelled(table, pairs, DR_STAGES)
     assert [case.label for case in dataset.cases] == expected.split()

@@ -6,23 +6,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 from drawing import fundus, save, write_table
+from loading import labelled
 
 import retifuse
 from retifuse import Columns, RetifuseError
 from retifuse.datasets.dataset import Case
 from retifuse.datasets.groups import with_inferred_groups
-from retifuse.datasets.labels import ClassMap, derive_classes
-from retifuse.datasets.layouts import patient_and_eye
+from retifuse.datasets.headings import WantedColumns
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.splits import SplitSettings, assign_splits
 from retifuse.datasets.tables import read_table
+from retifuse.images.names import identify
 from retifuse.presets import DR_GRADES
 
 
 @pytest.fixture
 def read(tmp_path):
     def rows_of(header, rows, **columns):
-        return read_table(write_table(tmp_path / "a.csv", header, rows), Columns(**columns))
+        return read_table(
+            write_table(tmp_path / "a.csv", header, rows), WantedColumns(**columns)
+        ).rows
 
     return rows_of
 
@@ -72,7 +75,7 @@ def test_other_headings_that_may_hold_patients(read, heading):
     ],
 )
 def test_only_a_retakes_number_may_follow_the_eye(name, patient):
-    assert patient_and_eye(name)[0] == patient
+    assert identify(name).patient == patient
 
 
 def test_ids_on_first_rows_alone_are_refused(read):
@@ -101,8 +104,8 @@ def test_freely_typed_grades_make_no_classes_of_their_own(tmp_path):
     for at in range(len(labels)):
         (tmp_path / f"{at}.png").touch()
     table = write_table(tmp_path / "a.csv", "image,label", enumerate(labels))
-    dataset, classes = derive_classes(load_dataset(table), ClassMap({}), DR_GRADES)
-    assert classes == DR_GRADES
+    dataset = labelled(table)
+    assert dataset.tasks[0].classes == DR_GRADES.classes
     assert ["'?mod' is none of" in problem.message for problem in dataset.problems] == [True]
 
 
@@ -139,7 +142,12 @@ def test_one_persons_images_stay_together(name, patients):
         }
         patient = patients[at % 2].format(**facts)
         cases.append(
-            Case(path=Path(), name=name.format(**facts), label=facts["label"], patient=patient)
+            Case(
+                path=Path(),
+                name=name.format(**facts),
+                targets={"label": facts["label"]},
+                patient=patient,
+            )
         )
     homes = defaultdict(set)
     for at, part in enumerate(assign_splits(cases, np.arange(120), SplitSettings(), 0)):
@@ -151,7 +159,11 @@ def test_one_persons_images_stay_together(name, patients):
 @pytest.mark.parametrize("name", ["class {label}/{at}.png", "camera {camera}/{at}_left_x.png"])
 def test_classes_and_devices_are_no_kin(name):
     cases = [
-        Case(path=Path(), name=name.format(at=at, label=at % 12, camera=at % 5), label=str(at % 12))
+        Case(
+            path=Path(),
+            name=name.format(at=at, label=at % 12, camera=at % 5),
+            targets={"label": str(at % 12)},
+        )
         for at in range(120)
     ]
     assert len(set(with_inferred_groups(cases, np.arange(120)))) == 120

@@ -12,7 +12,9 @@ from retifuse.datasets.splits import SplitSettings, assign_splits
 
 def split(rows, seed=0, **settings):
     """Each row is a label, a patient, a number shared by copies, and a given split."""
-    cases = [Case(path=Path(), name="", label=a, patient=b, split=d) for a, b, _, d in rows]
+    cases = [
+        Case(path=Path(), name="", targets={"label": a}, patient=b, split=d) for a, b, _, d in rows
+    ]
     return assign_splits(cases, np.array([row[2] for row in rows]), SplitSettings(**settings), seed)
 
 
@@ -83,7 +85,7 @@ def test_undersampling_balances_all_but_a_given_test_split():
 
 
 def test_going_on_with_the_same_data_and_seed_keeps_the_split():
-    cases = [Case(path=Path(), name="", label="ab"[at % 2]) for at in range(100)]
+    cases = [Case(path=Path(), name="", targets={"label": "ab"[at % 2]}) for at in range(100)]
     first = assign_splits(cases, np.arange(100), SplitSettings(), 0)
     assert (
         assign_splits(cases, np.arange(100), SplitSettings(), 0, np.equal(first, "train")) == first

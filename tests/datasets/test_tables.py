@@ -6,13 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retifuse.datasets.headings import Columns
-from retifuse.datasets.tables import read_table
+from retifuse.datasets import tables
+from retifuse.datasets.headings import WantedColumns as Columns
 from retifuse.errors import RetifuseError
 
 cells = st.text("ab01 ,;\"'é眼.-", min_size=1, max_size=8).map(str.strip)
 cells = cells.filter(lambda cell: cell not in ("", '"', "''", '-"-'))  # ditto marks
 records = st.lists(st.tuples(cells, cells, cells), min_size=1, max_size=6)
+
+
+def read_table(path, columns):
+    return tables.read_table(path, columns).rows
 
 
 def values(rows):

@@ -9,18 +9,20 @@ from typing import Any, Literal
 
 from retifuse.arrays import Indices
 from retifuse.datasets.dataset import SPLITS, Case, Dataset
+from retifuse.datasets.derived_tasks import derive_tasks, task_specs
 from retifuse.datasets.duplicates import copy_groups
 from retifuse.datasets.groups import count_patients, inseparable_groups
 from retifuse.datasets.headings import Columns
 from retifuse.datasets.index import DatasetIndex, index_cases
-from retifuse.datasets.labels import ClassMap, derive_tasks, task_specs
+from retifuse.datasets.labels import ClassMap
 from retifuse.datasets.loader import Data, load_dataset
 from retifuse.datasets.shortcuts import describe_shortcuts
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath, claimed_name, has_json_keys, write_json
-from retifuse.images.scan import patient_key
+from retifuse.images.masks import read_mask
+from retifuse.images.scan import Scan, patient_key
 from retifuse.presets import DR_GRADES
-from retifuse.tasks import Task, classification_tasks
+from retifuse.tasks import MASK_PREFIX, Task, TaskSpec, classification_tasks, mask_column
 
 IMBALANCE = 3  # the largest class is this many times the smallest
 
@@ -68,10 +70,18 @@ def audit(
     if output and Path(output).exists() and not has_json_keys(Path(output), ["findings", "layout"]):
         raise RetifuseError(f"{output} is no earlier audit, and would be lost. Choose another -o.")
     specs = task_specs((), columns.labels if columns else (), classes, refer_from)
-    dataset = load_dataset(data, columns, specs)
+    dataset = load_dataset(data, columns, specs, all_masks=True)
+    keys = dict.fromkeys(key for case in dataset.cases for key in case.masks)
+    if lesions := tuple(key.removeprefix(MASK_PREFIX) for key in keys):
+        specs += (TaskSpec(name="masks", kind="segmentation", classes=lesions),)
     dataset = derive_tasks(dataset, specs, ClassMap(class_map), DR_GRADES)
+
+    def check_masks(at: int, scans: list[Scan], _: bytes) -> None:
+        for path in dataset.cases[at].masks.values():
+            read_mask(path, scans[0].frames[0])
+
     with claimed_name(Path(output)) if output else nullcontext():
-        index = index_cases(dataset.cases)
+        index = index_cases(dataset.cases, visit=check_masks)
         result = audit_index(dataset, index, copy_groups(index.hashes))
         if output:
             write_json(Path(output), result.as_dict())
@@ -82,7 +92,7 @@ def audit_index(dataset: Dataset, index: DatasetIndex, copies: Indices) -> Audit
     cases, patients, tasks = index.cases, index.patients, classification_tasks(dataset.tasks)
     in_split = {name: own for name in SPLITS if (own := [c for c in cases if c.split == name])}
     groups = inseparable_groups(patients, copies)
-    by_task = {task.name: _count_classes(cases, task) for task in tasks}
+    by_task = {task.name: _count_classes(cases, task) for task in dataset.tasks}
     findings = [
         *_unusable(dataset, index),
         *_copies(index, copies, tasks),
@@ -114,6 +124,9 @@ def audit_index(dataset: Dataset, index: DatasetIndex, copies: Indices) -> Audit
 
 
 def _count_classes(cases: list[Case], task: Task) -> dict[str, int]:
+    """Of a segmentation task, the images that have a mask of each class."""
+    if task.kind == "segmentation":
+        return {name: sum(mask_column(name) in c.targets for c in cases) for name in task.classes}
     counts = Counter(case.targets.get(task.name) for case in cases)
     return {name: counts[name] for name in task.classes}
 
@@ -136,7 +149,7 @@ def _copies(index: DatasetIndex, copies: Indices, tasks: Sequence[Task]) -> Iter
         files = [case.name for case in cases]
         is_exact = len({index.hashes.digests[at].tobytes() for at in members}) == 1
         what = f"{len(files)} {'exact' if is_exact else 'near'} copies"
-        splits = [case.split for case in cases]
+        splits = [case.split for case in cases if case.split]
         by_task = [[one for case in cases if (one := case.targets.get(t.name))] for t in tasks]
         conflicts = [", ".join(labels) for labels in by_task if len(set(labels)) > 1]
         if conflicts:
@@ -151,7 +164,7 @@ def _copies(index: DatasetIndex, copies: Indices, tasks: Sequence[Task]) -> Iter
 
 def _crossing_patients(cases: list[Case]) -> Iterator[Finding]:
     for patient, members in _shared(patient_key(case.patient) for case in cases).items():
-        splits = Counter(cases[index].split for index in members)
+        splits = Counter(cases[index].split for index in members if cases[index].split)
         if patient and len(splits) > 1:
             spread = ", ".join(f"{splits[name]} in {name}" for name in SPLITS if name in splits)
             ids = " or ".join(sorted({cases[at].patient for at in members}))

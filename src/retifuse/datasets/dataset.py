@@ -1,6 +1,7 @@
 """Labelled images, as a folder or a table lists them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any, Literal, Self
 from retifuse.errors import RetifuseError
 from retifuse.images.names import identify
 from retifuse.images.scan import Scan
-from retifuse.tasks import NOT_ASSESSED, Task
+from retifuse.presets import names_another_finding
+from retifuse.tasks import MASK_PREFIX, NOT_ASSESSED, Task
 
 SPLITS = ("train", "val", "test")
 _SPLIT_SPELLINGS = {
@@ -17,7 +19,7 @@ _SPLIT_SPELLINGS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_PROBLEMS_SHOWN = 25  # of each kind
+_PROBLEMS_SHOWN = 25  # for each remedy
 
 ProblemKind = Literal["missing_file", "unknown_label", "empty_class", "bad_row"]
 
@@ -47,6 +49,12 @@ class Case:
         """Of the main task."""
         return next(iter(self.targets.values()), NOT_ASSESSED)
 
+    @property
+    def masks(self) -> dict[str, Path]:
+        """By their column."""
+        further = list(self.targets.items())[1:]
+        return {key: Path(cell) for key, cell in further if key.startswith(MASK_PREFIX)}
+
     def identity(self) -> dict[str, Any]:
         """The fields that a prediction needs, for JSON."""
         names = ("name", "frame", "patient", "issuer", "eye", "date", "born")
@@ -74,9 +82,14 @@ class Case:
 @dataclass(frozen=True)
 class Problem:
     kind: ProblemKind
-    message: str
+    cause: str
+    remedy: str  # in lower case, and the same for all problems that it mends
     file: str = ""
     split: str = ""  # if it concerns no other
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause}; {self.remedy}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,9 +101,14 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     class_map: dict[str, str] = field(default_factory=dict)  # already applied to the labels
     graded: bool = False  # the layout guarantees that the main labels are DR grades
-    grades_another_finding: bool = False  # their heading says that they are not
+    label_heading: str = ""  # of the main task's column in each table
     columns: list[str] = field(default_factory=list)  # the headings of its tables
     tasks: tuple[Task, ...] = ()  # once the labels have become classes
+
+    @property
+    def grades_another_finding(self) -> bool:
+        """Whether the heading says that the main labels are no DR grades."""
+        return names_another_finding(self.label_heading)
 
     def without_split(self) -> Self:
         return replace(
@@ -101,16 +119,19 @@ class Dataset:
         )
 
     def require_sound(self, *, tolerate: Collection[ProblemKind] = ()) -> None:
-        """Raise one error that lists every problem."""
-        problems = [problem for problem in self.problems if problem.kind not in tolerate]
-        if not problems:
+        """Raise one error that gives each remedy, and under it the problems that it mends."""
+        causes = defaultdict(list)
+        for problem in self.problems:
+            if problem.kind not in tolerate:
+                causes[problem.remedy].append(problem.cause)
+        if not causes:
             return
-        lines = [f"{self.source} has {len(problems)} problem(s):"]
-        for kind in dict.fromkeys(problem.kind for problem in problems):
-            messages = [problem.message for problem in problems if problem.kind == kind]
-            lines += [f"  {message}" for message in messages[:_PROBLEMS_SHOWN]]
-            if more := len(messages[_PROBLEMS_SHOWN:]):
-                lines.append(f"  and {more} more of this kind; `retifuse audit -o FILE` lists all")
+        lines = [f"{self.source} cannot be used as it is."]
+        for remedy, own in causes.items():
+            lines.append(f"{remedy[0].upper()}{remedy[1:]}:")
+            lines += [f"  {cause}" for cause in own[:_PROBLEMS_SHOWN]]
+            if more := len(own[_PROBLEMS_SHOWN:]):
+                lines.append(f"  and {more} more; `retifuse audit -o FILE.json` lists all")
         raise RetifuseError("\n".join(lines))
 
 

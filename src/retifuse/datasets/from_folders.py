@@ -31,17 +31,19 @@ def from_folders(source: Path, task: str) -> Dataset:
     if any(case.split for case in dataset.cases):
         unlabelled += [case.name for case in dataset.cases if not case.split]
     if unlabelled:
-        message = (
-            f"these images lie outside the class or split folders: {list_some(unlabelled)}; "
-            "move them, or give a label table"
-        )
-        dataset.problems.append(Problem("bad_row", message))
+        cause = f"these images lie outside the class or split folders: {list_some(unlabelled)}"
+        remedy = "move each image into a class folder, or give a label table"
+        dataset.problems.append(Problem("bad_row", cause, remedy))
 
     if has_splits:
         folders = [inner for f in folders if parse_split(f.name) for inner in subfolders(f)]
     filled = {case.label for case in dataset.cases}
     dataset.problems.extend(
-        Problem("empty_class", f"the folder {folder} holds no image; add some, or remove it")
+        Problem(
+            "empty_class",
+            f"the folder {folder} holds no image",
+            "fill or remove each empty class folder",
+        )
         for folder in folders
         if folder.name not in filled
     )

@@ -1,14 +1,14 @@
 """A data set from one label table, or from the tables of a public layout."""
 
 import os
-import re
+from collections import defaultdict
 from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
 from retifuse.datasets.dataset import Case, Dataset, Problem, list_some, parse_split
+from retifuse.datasets.derived_tasks import TYPO_ROWS
 from retifuse.datasets.headings import WantedColumns
-from retifuse.datasets.labels import TYPO_ROWS
 from retifuse.datasets.layouts import TABLE_LAYOUTS, Table, TableLayout
 from retifuse.datasets.locator import Locator
 from retifuse.datasets.tables import (
@@ -22,7 +22,6 @@ from retifuse.datasets.tables import (
     read_table,
 )
 from retifuse.images.scan import parse_eye
-from retifuse.presets import names_another_finding
 from retifuse.tasks import MASK_PREFIX, NOT_ASSESSED, name_key
 
 
@@ -61,10 +60,10 @@ def _layout_table(path: Path, layout: TableLayout, columns: WantedColumns) -> La
     image = layout.image_column or columns.image
     targets = {key: layout.aliases.get(name_key(one), one) for key, one in columns.targets.items()}
     choices = tuple(name_key(layout.aliases.get(one, one)) for one in columns.label_choices)
-    choices += (name_key(layout.label_column),) if layout.label_column else ()
+    label = columns.label and layout.aliases.get(name_key(columns.label), columns.label)
     try:
         read = read_table(
-            path, replace(columns, image=image, label_choices=choices, targets=targets)
+            path, replace(columns, image=image, label=label, label_choices=choices, targets=targets)
         )
     except NoHeaderError:
         return None
@@ -77,7 +76,7 @@ def _empty_dataset(source: Path, layout: str, table: LabelTable) -> Dataset:
         layout=layout,
         cases=[],
         columns=list(filter(None, table.header)),
-        grades_another_finding=names_another_finding(table.label_heading),
+        label_heading=table.label_heading,
     )
 
 
@@ -122,10 +121,10 @@ def _add_rows(
     root: Path,
     columns: WantedColumns,
 ) -> None:
-    has_splits = any(row.split for row in rows)
+    dataset.problems.extend(_split_problems(table.name, rows))
     for row in rows:
         place = f"{table.name} row {row.number}"
-        problems = _row_problems(row, place, has_splits)
+        problems = _row_problems(row, place)
         split = parse_split(row.split)
         matches = locator.find(row.image, split) if row.image else []
         if row.image and len(matches) != 1:
@@ -156,23 +155,35 @@ def _add_rows(
         (dataset.cases if len(matches) == 1 else dataset.missing).append(case)
 
 
-def _row_problems(row: Row, place: str, has_splits: bool) -> list[Problem]:
+def _row_problems(row: Row, place: str) -> list[Problem]:
     problems = []
     if row.overflows:
-        message = "more cells than the header has; put quotes around a value with a separator"
-        problems.append(Problem("bad_row", f"{place}: {message}"))
+        cause = f"{place}: more cells than the header has"
+        problems.append(Problem("bad_row", cause, "put quotes around a value with a separator"))
     if not row.image:
-        problems.append(Problem("bad_row", f"{place}: no image is named; name one, or delete it"))
+        remedy = "name an image in each row, or delete the row"
+        problems.append(Problem("bad_row", f"{place}: no image is named", remedy))
     if NO_VALUE.fullmatch(row.label) and not row.targets:
-        message = f"the label is {_shown(row.label)}; fill it in, or delete the row"
-        problems.append(Problem("unknown_label", f"{place}: {message}", row.image))
+        cause = f"{place}: the label is {_shown(row.label)}"
+        remedy = "fill in each label, or delete its row"
+        problems.append(Problem("unknown_label", cause, remedy, row.image))
     if is_rounded(row.patient):
-        message = f"a spreadsheet has rounded the patient id to {row.patient}; export it as text"
-        problems.append(Problem("bad_row", f"{place}: {message}", row.image))
-    if has_splits and not parse_split(row.split):
-        message = f"the split is {_shown(row.split)}; write train, val or test"
-        problems.append(Problem("bad_row", f"{place}: {message}", row.image))
+        cause = f"{place}: a spreadsheet has rounded the patient id to {row.patient}"
+        problems.append(Problem("bad_row", cause, "export the patient ids as text", row.image))
     return problems
+
+
+def _split_problems(table: str, rows: list[Row]) -> list[Problem]:
+    """One for each unknown name, however many rows have it."""
+    numbers = defaultdict(list)
+    for row in rows if any(row.split for row in rows) else ():
+        if not parse_split(row.split):
+            numbers[row.split].append(str(row.number))
+    remedy = "write train, val or test as the split, or set it aside with --split-column none"
+    return [
+        Problem("bad_row", f"{table} row {list_some(own, 3)}: the split is {_shown(name)}", remedy)
+        for name, own in numbers.items()
+    ]
 
 
 def _shown(cell: str) -> str:
@@ -181,10 +192,8 @@ def _shown(cell: str) -> str:
 
 def _file_problem(row: Row, place: str, matches: list[Path]) -> Problem:
     if matches:
-        choices = list_some([str(match) for match in matches], 3)
-        return Problem("bad_row", f"{place}: {row.image!r} could be {choices}; give its path")
-    is_number = re.fullmatch(r"[\d.,]+(e\+\d+)?", row.image, re.IGNORECASE)
-    hint = "a spreadsheet may have cut its zeros" if is_number else "paths start at the table"
-    remedy = "correct it, or delete the row if it holds totals, units or other text"
-    message = f"{place}: no file for {row.image!r} ({hint}); {remedy}"
-    return Problem("missing_file", message, row.image, parse_split(row.split))
+        cause = f"{place}: {row.image!r} could be {list_some(list(map(str, matches)), 3)}"
+        return Problem("bad_row", cause, "give the path of a file whose name is not unique")
+    remedy = "give each path from the table's folder, and delete rows of totals or other text"
+    cause = f"{place}: no file for {row.image!r}"
+    return Problem("missing_file", cause, remedy, row.image, parse_split(row.split))

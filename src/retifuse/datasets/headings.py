@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from retifuse.images.scan import parse_eye
-from retifuse.tasks import name_key
+from retifuse.tasks import MASK_PREFIX, name_key
 
 NONE = "none"  # in place of a heading: go without that column
 Places = dict[str, int]  # by role
@@ -65,6 +65,7 @@ class WantedColumns(Columns):
     main_task: str = "label"
     label_choices: tuple[str, ...] = USUAL_LABELS  # tried in turn, if `label` is not given
     targets: Mapping[str, str] = field(default_factory=dict)  # further headings, by target
+    all_masks: bool = False  # also every column headed `mask_<class>`
 
     def by_role(self) -> dict[str, str | None]:
         """Less the roles to go without."""
@@ -91,6 +92,7 @@ def target_places(header: Sequence[str], columns: WantedColumns) -> Places:
     """Of the further tasks and masks that the table has."""
     places = {name_key(cell): at for at, cell in enumerate(header)}
     wanted = {target: name_key(heading) for target, heading in columns.targets.items()}
+    wanted |= {key: key for key in places if columns.all_masks and key.startswith(MASK_PREFIX)}
     return {target: places[key] for target, key in wanted.items() if key in places}
 
 
@@ -111,7 +113,9 @@ def label_rivals(header: Sequence[str], columns: WantedColumns) -> list[str]:
     """Headings of which any could be the labels'."""
     keys = [name_key(cell) for cell in header]
     taken = {"dr", *map(name_key, columns.targets.values())}
-    rivals = [key for key in columns.label_choices if key in keys and key not in taken]
+    rivals = [
+        key for key in dict.fromkeys(keys) if key in columns.label_choices and key not in taken
+    ]
     return rivals if len(rivals) > 1 and columns.label_choices[0] not in keys else []
 
 

@@ -22,7 +22,7 @@ class TableLayout:
     tables: tuple[Table, ...]
     image_column: str | None = None
     label_column: str | None = None
-    aliases: Mapping[str, str] = field(default_factory=dict)  # the headings of further tasks
+    aliases: Mapping[str, str] = field(default_factory=dict)  # its headings, by task
     has_header: bool = True  # if not, the lines are "name grade"
     grades: Mapping[str, str] | None = None  # the DR grades it may have, and what each means
 
@@ -78,7 +78,7 @@ TABLE_LAYOUTS = (
         ),
         image_column="Image name",
         label_column="Retinopathy grade",
-        aliases={"dme": "Risk of macular edema"},
+        aliases={"dr": "Retinopathy grade", "dme": "Risk of macular edema"},
         grades=_FIVE_GRADES,
     ),
     TableLayout(

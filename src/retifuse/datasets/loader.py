@@ -11,10 +11,12 @@ from retifuse.datasets.dataset import Case, Dataset
 from retifuse.datasets.from_folders import from_folders
 from retifuse.datasets.from_tables import from_public_tables, from_table
 from retifuse.datasets.headings import NONE, USUAL_LABELS, Columns, WantedColumns
+from retifuse.datasets.labels import with_scale_as_binary
 from retifuse.datasets.tables import TABLE_SUFFIXES, NoHeaderError
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath
 from retifuse.images.discovery import is_clutter, subfolders
+from retifuse.presets import names_another_finding, names_dr
 from retifuse.progress import log
 from retifuse.spreadsheets import holds_predictions
 from retifuse.tasks import Task, TaskSpec, mask_column, name_key
@@ -31,17 +33,27 @@ def paths_of(data: Data) -> list[Path]:
 
 
 def load_dataset(
-    data: Data, columns: Columns | None = None, tasks: Sequence[Task | TaskSpec] = ()
+    data: Data,
+    columns: Columns | None = None,
+    tasks: Sequence[Task | TaskSpec] = (),
+    *,
+    all_masks: bool = False,
 ) -> Dataset:
-    """Problems with single rows or files are collected on the result, not raised."""
+    """Problems with single rows or files are collected on the result, not raised.
+
+    `all_masks` reads every mask column, and not only those of the tasks.
+    """
     paths = paths_of(data)
     if not paths or len({path.resolve() for path in paths}) < len(paths):
         raise RetifuseError("Name one data set or more, and each only once.")
     wanted = _wanted(columns or Columns(), tasks or [TaskSpec(name="label")], len(paths) > 1)
+    wanted = replace(wanted, all_masks=all_masks)
     parts = [
         _from_source(_load_one(path, wanted), name, wanted, prefix=len(paths) > 1)
         for path, name in zip(paths, _source_names(paths), strict=True)
     ]
+    for task in filter(lambda task: task.positive, tasks):
+        parts = [with_scale_as_binary(part, task) for part in parts]
     return Dataset(
         source=", ".join(str(part.source) for part in parts),
         layout=", ".join(dict.fromkeys(part.layout for part in parts)),
@@ -49,7 +61,7 @@ def load_dataset(
         missing=[case for part in parts for case in part.missing],
         problems=[problem for part in parts for problem in part.problems],
         graded=all(part.graded for part in parts),
-        grades_another_finding=any(part.grades_another_finding for part in parts),
+        label_heading=", ".join(part.label_heading for part in parts),
         columns=list(dict.fromkeys(heading for part in parts for heading in part.columns)),
     )
 
@@ -60,6 +72,8 @@ def _wanted(columns: Columns, tasks: Sequence[Task | TaskSpec], is_several: bool
     given = columns.labels[0] if columns.labels else None
     heading = name_key(given or main.column or main.name)
     choices = USUAL_LABELS if heading == "dr" and not given else (heading, *USUAL_LABELS)
+    if names_another_finding(heading):
+        choices = tuple(choice for choice in choices if not names_dr(choice))
     targets: dict[str, str] = {}
     for task in further:
         masks = [mask_column(name) for name in task.classes if task.kind == "segmentation"]
@@ -98,7 +112,7 @@ def _from_source(dataset: Dataset, name: str, columns: WantedColumns, *, prefix:
         dataset,
         cases=list(map(named, dataset.cases)),
         missing=list(map(named, dataset.missing)),
-        problems=[replace(one, message=lead + one.message) for one in dataset.problems],
+        problems=[replace(one, cause=lead + one.cause) for one in dataset.problems],
     )
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from retifuse.datasets.dataset import Dataset
+from retifuse.datasets.derived_tasks import derive_tasks, task_specs
 from retifuse.datasets.headings import Columns
-from retifuse.datasets.labels import ClassMap, derive_tasks, task_specs
+from retifuse.datasets.labels import ClassMap
 from retifuse.datasets.loader import Data, load_dataset
 from retifuse.datasets.split_record import SplitRecord
 from retifuse.errors import RetifuseError, UnreadableImageError
