@@ -1,0 +1,63 @@
+"""Results that are tables: readable in the REPL and in a notebook, and ready for pandas."""
+
+import html
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from retifuse.errors import RetifuseError
+
+Rows = Sequence[Mapping[str, object]]
+Library = Literal["pandas", "polars"]
+
+
+def to_dataframe(rows: Rows, library: Library = "pandas", columns: Sequence[str] = ()) -> Any:
+    """A DataFrame of that library, which is imported only now."""
+    if library not in ("pandas", "polars"):
+        raise RetifuseError(f"The library is {library!r}. Choose from: pandas, polars.")
+    try:
+        module = importlib.import_module(library)
+    except ModuleNotFoundError as error:
+        raise RetifuseError(f"A DataFrame needs {library}. Run: pip install {library}") from error
+    values = {name: [row.get(name) for row in rows] for name in columns or _columns(rows)}
+    if library == "pandas":
+        return module.DataFrame(values)
+    return module.DataFrame(values, strict=False)  # numbers among text become text
+
+
+def as_text(rows: Rows) -> str:
+    """Aligned columns under their headings."""
+    lines = _cells(rows)
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def as_html(rows: Rows, caption: str = "") -> str:
+    """For `_repr_html_`. All text is escaped."""
+
+    def line(tag: str, cells: list[str]) -> str:
+        start = f'<{tag} style="text-align: left">'
+        return "<tr>" + "".join(f"{start}{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    head, *body = _cells(rows)
+    return (
+        f"<p>{html.escape(caption)}</p>" * bool(caption)
+        + f"<table><thead>{line('th', head)}</thead>"
+        + f"<tbody>{''.join(line('td', cells) for cells in body)}</tbody></table>"
+    )
+
+
+def cell_text(value: object) -> str:
+    """Control codes are spelt out, so that a file's name cannot drive a terminal."""
+    text = "" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _columns(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def _cells(rows: Rows) -> list[list[str]]:
+    names = _columns(rows)
+    body = [[cell_text(row.get(name)) for name in names] for row in rows]
+    return [list(map(cell_text, names)), *body]
