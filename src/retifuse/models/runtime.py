@@ -25,8 +25,9 @@ INPUT_NAME = "images"
 LOGITS = "logits"
 FEATURES = "features"  # what the last layer takes; not in format 1
 STREAM_LOGITS = "stream_logits"  # of fused networks: each stream alone
-
 MAPS = "maps"  # of a segmentation task
+CLASS_MAPS = "class_maps"  # of a pooled CNN with linear heads: each logit, cell by cell
+
 Arrays = dict[str, NDArray[np.float32]]
 _GPU_PROVIDERS = ("CUDAExecutionProvider", "MIGraphXExecutionProvider")
 _CPU = "CPUExecutionProvider"

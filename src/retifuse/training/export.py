@@ -18,6 +18,7 @@ from retifuse.models.folder import CLASSES_FILE, ONNX_FILE, WEIGHTS_FILE, write_
 from retifuse.models.manifest import Manifest
 from retifuse.models.ood import MahalanobisDetector
 from retifuse.models.runtime import (
+    CLASS_MAPS,
     FEATURES,
     INPUT_NAME,
     MAPS,
@@ -26,6 +27,7 @@ from retifuse.models.runtime import (
     logits_name,
     network_file,
 )
+from retifuse.networks.activation_maps import has_class_maps, with_class_maps
 from retifuse.networks.network import Network
 from retifuse.training.batches import TrainingData
 from retifuse.training.checkpoints import save_weights
@@ -44,6 +46,7 @@ class _Exported(nn.Module):
         self.network = network
         self.names = [*map(logits_name, range(len(network.heads))), FEATURES]
         self.names += [MAPS] * bool(network.segmentation)
+        self.names += [CLASS_MAPS] * has_class_maps(network, typical[:2])
         if len(network.widths) > 1:
             self.names.append(STREAM_LOGITS)
             owners = torch.repeat_interleave(torch.tensor(network.widths))
@@ -52,6 +55,8 @@ class _Exported(nn.Module):
             self.filler = network.streams(typical).mean(0) * (1 - self.kept)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        if CLASS_MAPS in self.names:
+            return with_class_maps(self.network, images)
         features, local = self.network.encode(images)
         logits, embedding, maps = self.network.classify(features, local)
         outputs = [*logits, embedding, *([] if maps is None else [maps])]
