@@ -3,7 +3,7 @@
 import numpy as np
 
 from retifuse.images.bscan import WHITE
-from retifuse.images.pixels import to_grey
+from retifuse.images.pixels import is_colour, to_grey
 from retifuse.images.scan import Pixels
 from retifuse.images.window import Window
 
@@ -17,22 +17,37 @@ def find_bscan(frame: Pixels) -> Window | None:
     The infrared image is a lit square in the top left corner. It ends in a straight seam against
     the B-scan's dark background. A bar with the date may lie below both.
     """
-    grey = to_grey(frame).astype(np.int16)
-    height, width = grey.shape
-    sides = np.arange(max(16, round(0.7 * height)), min(height + 4, round(0.7 * width)))
-    if not len(sides):
+    height, width = frame.shape[:2]
+    first, last = max(16, round(0.7 * height)), min(height + 4, round(0.7 * width))
+    if first >= last:
         return None
-    falls = grey[:, sides - 1] - grey[:, sides + 1]
-    in_square = np.arange(height)[:, np.newaxis] < sides
-    shares = np.mean((falls > _STEP) & (grey[:, sides - 1] < WHITE), axis=0, where=in_square)
+    sides, rows = np.arange(first, last), np.arange(0, height, 1 + height // 256)
+    strip = to_grey(frame[rows, first - 1 : last + 1]).astype(np.int16)
+    is_edge = (strip[:, :-2] - strip[:, 2:] > _STEP) & (strip[:, :-2] < WHITE)
+    shares = np.mean(is_edge, axis=0, where=rows[:, np.newaxis] < sides)
     if shares.max() < _MIN_SEAM_SHARE:
         return None
+    grey = to_grey(frame)[rows].astype(np.int16)
     # Two neighbouring places straddle the seam. The sharper fall tells which it is.
     near = sides[shares >= 0.8 * shares.max()]
     side = int(near[np.argmax(np.median(grey[:, near - 1] - grey[:, near], axis=0))])
-    infrared, bscan = grey[:side, :side], grey[:side, side:]
+    infrared, bscan = np.hsplit(grey[rows < side], [side])
     vitreous = np.percentile(bscan, 30)
     is_lit = np.percentile(infrared, 25) > vitreous + _STEP and np.median(infrared) < WHITE
     if not is_lit or vitreous > 0.6 * np.median(infrared):
         return None
     return Window(left=side / width, width=1 - side / width, height=min(1, side / height))
+
+
+def bare_bscan(frame: Pixels) -> tuple[Pixels, Window]:
+    """The B-scan alone, and where it lies. That is the whole frame, unless it is such an export."""
+    if not (box := find_bscan(frame)):
+        return frame, Window()
+    height, width = frame.shape[:2]
+    return np.ascontiguousarray(frame[: round(box.height * height), round(box.left * width) :]), box
+
+
+def is_photograph(frame: Pixels) -> bool:
+    """Whether it is in colour, beyond the green scan lines on an export's infrared image."""
+    right_half = frame[:, frame.shape[1] // 2 :]
+    return is_colour(frame) and (is_colour(right_half) or is_colour(bare_bscan(frame)[0]))

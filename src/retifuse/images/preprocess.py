@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from retifuse.errors import RejectedImageError
 from retifuse.images.band import flatten_bscan
 from retifuse.images.bscan import clean_bscan, stretched
+from retifuse.images.composite import bare_bscan
 from retifuse.images.fundus import equalise_green, find_retina
 from retifuse.images.illumination import correct_illumination
 from retifuse.images.pixels import resize
@@ -74,12 +75,13 @@ def preprocess(pixels: Pixels, settings: Preprocessing) -> Pixels:
 def prepare_picture(pixels: Pixels, settings: Preprocessing) -> Prepared:
     height, width, _ = settings.shape
     if settings.modality == "oct":
+        pixels, box = bare_bscan(pixels)
         pixels = stretched(pixels) if settings.stretch else pixels
         if settings.normalise:
             scan, window = flatten_bscan(pixels, width, height)
         else:
             scan, window = clean_bscan(pixels, width, height), Window()
-        return Prepared(scan.reshape(settings.shape), pixels, window)
+        return Prepared(scan.reshape(settings.shape), pixels, window.within(box))
     retina, window = find_retina(pixels)
     photo = resize(retina, width, height)
     if settings.normalise:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from retifuse.errors import RejectedImageError
 from retifuse.images.bscan import require_content, without_additions
+from retifuse.images.composite import bare_bscan
 from retifuse.images.encoding import at_most
 from retifuse.images.fundus import SEARCH_SIDE, lit_parts
 from retifuse.images.pixels import resize, to_rgb
@@ -19,8 +20,10 @@ _ROW = np.arange(_ROWS)[:, np.newaxis]
 
 def retina_only(frame: Pixels, modality: Modality) -> Pixels:
     """The frame at its own size, black outside the retina. Text on the retina itself stays."""
-    mask = _fundus_mask(frame) if modality == "fundus" else _bscan_mask(frame)
-    inside = cv2.resize(255 * mask.astype(np.uint8), frame.shape[1::-1]) > 127
+    part = frame if modality == "fundus" else bare_bscan(frame)[0]
+    mask = _fundus_mask(part) if modality == "fundus" else _bscan_mask(part)
+    (rows, columns), inside = part.shape[:2], np.zeros(frame.shape[:2], bool)
+    inside[:rows, -columns:] = cv2.resize(255 * mask.astype(np.uint8), (columns, rows)) > 127
     return frame * (inside if frame.ndim == 2 else inside[..., np.newaxis])
 
 

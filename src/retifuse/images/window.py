@@ -21,6 +21,13 @@ class Window:
     def top(self, across: NDArray[np.floating]) -> NDArray[np.float64]:
         return np.asarray(np.polyval(self.upper_edge, across))
 
+    def within(self, box: "Window") -> "Window":
+        """This window of a part of a picture, as a window of the whole. The part is a box."""
+        *shape, offset = (box.height * factor for factor in self.upper_edge)
+        edge = (*shape, offset + box.upper_edge[-1])
+        left = box.left + self.left * box.width
+        return Window(left, self.width * box.width, edge, self.height * box.height)
+
     def cut_out(self, original: NDArray[np.uint8], width: int, height: int) -> NDArray[np.uint8]:
         """The window's part of a picture that lies over the original, at this size."""
         columns, rows = max(1, round(width / self.width)), max(1, round(height / self.height))

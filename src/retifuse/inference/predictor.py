@@ -7,7 +7,7 @@ from threading import Lock
 from retifuse.datasets.dataset import Case
 from retifuse.errors import RejectedImageError, RetifuseError, UnreadableImageError
 from retifuse.files import StrPath
-from retifuse.images.pixels import is_colour
+from retifuse.images.composite import is_photograph
 from retifuse.images.reader import Source, read_identity, read_scans
 from retifuse.images.scan import Modality, Pixels, Scan
 from retifuse.inference.postprocessing import needs_network, postprocess
@@ -34,7 +34,8 @@ class _Series:
 
 def modality_of(scan: Scan) -> Modality:
     """What the file says, else by colour. The model's input check then tests the guess."""
-    return scan.modality or ("fundus" if is_colour(scan.frames[len(scan.frames) // 2]) else "oct")
+    middle = scan.frames[len(scan.frames) // 2]
+    return scan.modality or ("fundus" if is_photograph(middle) else "oct")
 
 
 class Predictor:

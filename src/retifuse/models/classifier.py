@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from retifuse.arrays import Floats
 from retifuse.errors import RejectedImageError, RetifuseError
 from retifuse.files import StrPath
-from retifuse.images.pixels import is_colour
+from retifuse.images.composite import is_photograph
 from retifuse.images.preprocess import check_modality, prepare_picture
 from retifuse.images.scan import Pixels, Scan
 from retifuse.models.folder import CLASSES_FILE, COPY_AGAIN, find_model_folder, info, model_digest
@@ -68,7 +68,7 @@ class Classifier:
         """Raises `RejectedImageError` for what the network must not be given."""
         check_modality(scan, self.manifest.preprocessing)
         prepared = prepare_picture(frame, self.manifest.preprocessing)
-        kind, trained_on = "colour" if is_colour(frame) else "grey", self.manifest.trained_on
+        kind, trained_on = "colour" if is_photograph(frame) else "grey", self.manifest.trained_on
         if trained_on not in (kind, "both"):
             raise RejectedImageError(
                 f"this picture is {kind}, and the model knows only {trained_on} "
