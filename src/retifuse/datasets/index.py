@@ -11,6 +11,7 @@ from retifuse.datasets import fingerprints
 from retifuse.datasets.dataset import Case
 from retifuse.datasets.duplicates import ImageHashes
 from retifuse.errors import RejectedImageError, UnreadableImageError
+from retifuse.images.composite import bare_bscan, is_photograph
 from retifuse.images.pixels import is_colour
 from retifuse.images.reader import DECODE_SIDE, read_identity, read_scans
 from retifuse.images.scan import Scan
@@ -62,6 +63,7 @@ def index_cases(
             usable = usable_scans(read_scans(case.path, min_side=min_side))
             scan = usable[0]
             middle = scan.frames[len(scan.frames) // 2]
+            middle = middle if is_photograph(middle) else bare_bscan(middle)[0]
             if all(np.ptp(frame[::4, ::4]) < 4 for frame in scan.frames):
                 raise RejectedImageError("no retina found: the picture is blank; retake it")
             hashes.digests[index] = np.frombuffer(digest := _digest(usable), np.uint8)
