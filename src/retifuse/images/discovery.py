@@ -31,6 +31,23 @@ def is_clutter(name: str) -> bool:
     )
 
 
+def unwanted_paths(paths: Collection[str]) -> list[str]:
+    """Of relative paths with `/`, those that a walk of their folders passes over by name."""
+    outlined = _outlined(paths)
+    return [
+        path
+        for path in paths
+        if any(map(is_clutter, path.split("/")[1:] or [path])) or _is_lesion_map(path, outlined)
+    ]
+
+
+def may_be_image(content: Path, name: str) -> bool:
+    """Whether a walk takes a file with this content and name. A DICOM stub counts anywhere."""
+    suffix = Path(name).suffix.casefold()
+    is_bare = not suffix or suffix[1:].isdigit()
+    return suffix in SUFFIXES or bool(_format(content)) or (is_bare and _is_stub(content))
+
+
 def subfolders(folder: Path) -> list[Path]:
     with os.scandir(folder) as entries:
         return sorted(Path(e.path) for e in entries if _is_folder(e) and not is_clutter(e.name))
@@ -70,9 +87,7 @@ def _contents(folder: Path, found: Found) -> Iterator[Path | str]:
     except OSError:
         yield str(folder)  # so that it gets a row that says why
         return
-    outlined = {
-        name.removesuffix(LESIONS_SUFFIX) for name in names if name.endswith(LESIONS_SUFFIX)
-    }
+    outlined = _outlined(names)
 
     @cache
     def holds_dicom() -> bool:
@@ -92,6 +107,10 @@ def _contents(folder: Path, found: Found) -> Iterator[Path | str]:
             yield str(path)
         else:
             found.passed_over[path.suffix.casefold() or "other"] += 1
+
+
+def _outlined(names: Collection[str]) -> set[str]:
+    return {name.removesuffix(LESIONS_SUFFIX) for name in names if name.endswith(LESIONS_SUFFIX)}
 
 
 def _is_lesion_map(name: str, outlined: Collection[str]) -> bool:
