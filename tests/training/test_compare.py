@@ -7,11 +7,13 @@ import torch
 from drawing import oct_folders
 
 import retifuse
+from retifuse import RetifuseError
 from retifuse.comparison.cost import measure
 from retifuse.comparison.scores import Truth, score_variants, vote
 from retifuse.comparison.trials import Trials
 from retifuse.comparison.variants import list_variants
 from retifuse.networks.layers import MapAttention
+from retifuse.presets import task_for
 from retifuse.training.recipe import load_recipe
 
 CNN = {"backbone": "test_resnet", "pretrained": False}
@@ -43,7 +45,9 @@ def test_noise_is_no_win_and_pairing_finds_a_small_steady_gain():
     shuffled = np.where(random.permutation(full == targets), targets, 1 - targets)
     mended = full.copy()
     mended[np.flatnonzero(full != targets)[:10]] ^= 1
-    truth = Truth(classes=("A", "B"), targets=targets, groups=np.arange(400), merging=np.eye(2))
+    truth = Truth(
+        task=task_for(("A", "B")), targets=targets, groups=np.arange(400), merging=np.eye(2)
+    )
     rows = score_variants(np.eye(2)[np.array([full, shuffled, mended, 1 - full])][:, None], truth)
     assert [row["verdict"] for row in rows] == [
         "reference",
@@ -65,7 +69,7 @@ def test_a_comparison_resumes_and_reports(oct_data, tiny_recipe, tmp_path, monke
     options = {"recipe": tiny_recipe, "overrides": SMALL, "seeds": 2, "device": "cpu"}
     options |= {"external": outside, "external_map": merged}
     whole = retifuse.compare(oct_data, tmp_path / "whole", **options)
-    keep, kept = Trials._keep_answers, []
+    keep, kept = Trials._save_probabilities, []
 
     def keep_and_stop(self, path, *arguments):
         keep(self, path, *arguments)
@@ -73,7 +77,7 @@ def test_a_comparison_resumes_and_reports(oct_data, tiny_recipe, tmp_path, monke
         if len(kept) in (3, 8):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Trials, "_keep_answers", keep_and_stop)
+    monkeypatch.setattr(Trials, "_save_probabilities", keep_and_stop)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             retifuse.compare(oct_data, tmp_path / "broken", **options)
@@ -82,6 +86,10 @@ def test_a_comparison_resumes_and_reports(oct_data, tiny_recipe, tmp_path, monke
     for key in ("macro_auc", "external_macro_auc"):
         assert [row[key] for row in broken.rows] == [row[key] for row in whole.rows]
     assert retifuse.compare(oct_data, tmp_path / "broken", **options) == broken
+    with pytest.raises(RetifuseError, match=r"another run.*--external-map"):
+        retifuse.compare(
+            oct_data, tmp_path / "broken", **options | {"external_map": {"CNV": "DME"}}
+        )
 
     with (tmp_path / "whole" / "comparison.csv").open() as file:
         rows = {row["variant"]: row for row in csv.DictReader(file)}
@@ -94,10 +102,16 @@ def test_a_comparison_resumes_and_reports(oct_data, tiny_recipe, tmp_path, monke
     assert not re.search(r"(CNV|DME|DRUSEN|NORMAL)-\d", page)
 
 
-def test_tuning_in_full_is_said_and_cannot_resume_a_frozen_comparison(
-    oct_data, tiny_recipe, shell, tmp_path
+def test_tuning_in_full_compares_with_and_without_the_lesion_evidence(
+    lesion_data, lesion_recipe, shell, tmp_path
 ):
-    command = ["compare", oct_data, "--recipe", tiny_recipe, "-o", tmp_path, "--epochs", 1]
-    assert shell(*command, "--tune").status == 0
+    command = ["compare", *lesion_data, "--recipe", lesion_recipe, "-o", tmp_path, "--epochs", 1]
+    result = shell(*command, "--tune")
+    assert result.status == 0
+    assert re.search(r"The segmentation task .*: the model without it differs by", result.out)
+    with (tmp_path / "comparison.csv").open() as file:
+        rows = {row["kind"]: row for row in csv.DictReader(file)}
+    assert rows["segmentation"]["variant"] == "test_resnet, without lesions"
+    assert int(rows["segmentation"]["parameters"]) < int(rows["full"]["parameters"])
     assert "tuned in full" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "holds another run" in shell(*command).err

@@ -26,7 +26,7 @@ def watched_infer(module, inputs, rows, *rest):
 
 def watched_run(self):
     history = run(self)
-    seen["weights"] = [float(t.double().sum()) for t in self.module.state_dict().values()]
+    seen["weights"] = [float(t.double().sum()) for t in self.network.state_dict().values()]
     return history
 
 loop.training_batch, loop.infer, loop.Trainer.run = watched_feed, watched_infer, watched_run
@@ -54,7 +54,11 @@ def history(run):
 
 def test_two_processes_share_the_work_and_learn_what_one_would(dr_data, tiny_recipe, tmp_path):
     overrides = {"preprocessing.modality": "fundus", "training.epochs": 1, "training.flips": []}
-    overrides |= {"streams.0.vit.dropout": 0, "training.batch_size": 7}
+    # Both batch norms must see the whole batch, and flattening leaves MobileNet's head unused.
+    stream = {"backbone": "mobilenetv3_small_050", "pretrained": False, "pool": "flatten"}
+    overrides |= {"streams": [stream], "head.blocks": [[8]], "preprocessing.size": 64}
+    overrides |= {"training.batch_size": 7, "training.learning_rate": 1e-5}
+    overrides |= {"training.precision": "float32"}
     first, second = launch(tmp_path, dr_data, tiny_recipe, overrides)
     for part, count in (("train", 30), ("val", 15)):
         rows = first[part] + second[part]

@@ -3,7 +3,8 @@ import onnx
 from drawing import bscan, oct_folders
 
 import retifuse
-from retifuse.training.quantising import compare_answers
+from retifuse.presets import DR_GRADES
+from retifuse.training.quantising import compare_predictions
 
 
 def test_int8_is_used_where_it_agrees_and_cannot_saturate_without_vnni(
@@ -25,13 +26,13 @@ def test_int8_is_used_where_it_agrees_and_cannot_saturate_without_vnni(
 
 
 def test_int8_is_refused_for_other_labels_or_fewer_referrals():
-    manifest, truth = retifuse.info("fundus"), np.arange(200) % 5
+    truth = np.arange(200) % 5
     full = np.eye(5)[truth]
-    assert compare_answers(full, full, truth, manifest).used
+    assert compare_predictions(full, full, truth, DR_GRADES).used
     for changed, reason in (([0, 1, 5], "99% are needed"), ([2], "referred fewer")):
         small = full.copy()
         small[changed] = np.eye(5)[1 - truth[changed] % 2]
-        result = compare_answers(full, small, truth, manifest)
+        result = compare_predictions(full, small, truth, DR_GRADES)
         assert (result.used, reason in result.reason) == (False, True)
 
 

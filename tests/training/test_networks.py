@@ -1,12 +1,14 @@
 import pytest
 import timm
 import torch
-from retifuse.training.schedules import learning_rate
-from safetensors.torch import save_file
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
 
 from retifuse import RetifuseError
 from retifuse.networks.specs import StreamSpec
 from retifuse.networks.streams import Stream
+from retifuse.presets import DR_STAGES, OCT_CLASSES
+from retifuse.training.loop import learning_rate
 from retifuse.training.recipe import load_recipe
 from retifuse.training.stages import build_network
 
@@ -14,14 +16,14 @@ AT_RANDOM = {"streams.0.pretrained": False, "streams.1.pretrained": False}
 
 
 def test_conv_vit_has_the_papers_size():
-    network = build_network(load_recipe("conv-vit", AT_RANDOM), 4)
+    network = build_network(load_recipe("conv-vit", AT_RANDOM), [OCT_CLASSES])
     assert [stream.width for stream in network.streams] == [2048, 3 * 3 * 2048, 1024]
     assert sum(p.numel() for p in network.parameters()) == pytest.approx(92_919_716, rel=0.01)
 
 
 def test_fundus_concat_feeds_2560_features_to_its_mlp():
-    network = build_network(load_recipe("fundus-concat", AT_RANDOM), 3)
-    assert network.head[0].weight.shape == (1024, 2560)
+    network = build_network(load_recipe("fundus-concat", AT_RANDOM), [DR_STAGES])
+    assert network.trunk[0].weight.shape == (1024, 2560)
     # Each stream normalises as its own weights expect.
     assert [float(s.mean[0, 0]) for s in network.streams] == pytest.approx([0.485 * 255, 127.5])
 
@@ -55,11 +57,13 @@ def test_weights_that_cannot_be_had_are_an_error(tmp_path, monkeypatch):
 
 
 def test_weights_come_from_the_hub():
-    try:
-        stream = Stream(StreamSpec(backbone="resnet18.a1_in1k"), (64, 64), None)
-    except RetifuseError:
+    name = "mobilenetv4_conv_small.e2400_r224_in1k"
+    try:  # without retifuse, so that a fault in its own download fails the test
+        published = load_file(hf_hub_download(f"timm/{name}", "model.safetensors"))
+    except OSError:
         pytest.skip("needs the model hub")
-    assert stream.backbone.bn1.num_batches_tracked > 1000
+    loaded = Stream(StreamSpec(backbone=name), (64, 64), None).backbone.state_dict()
+    assert all(torch.equal(tensor, published[key]) for key, tensor in loaded.items())
 
 
 def test_a_misspelt_backbone_gets_suggestions():

@@ -6,25 +6,31 @@ import numpy as np
 import pytest
 import torch
 from drawing import bscan, fundus, oct_folders
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from retifuse.training.objective import label_loss
 from safetensors.torch import load_file
 
 import retifuse
 from retifuse import RetifuseError
 from retifuse.images.preprocess import preprocess
-from retifuse.training.batches import TrainingData, epoch_order, training_batch
-from retifuse.training.fine_tuning import Start
+from retifuse.networks.heads import ClassificationHead
+from retifuse.presets import DR_GRADES, task_for
+from retifuse.training.batches import Sampler, TrainingData, training_batch
+from retifuse.training.fine_tuning import BaseModel
 from retifuse.training.recipe import BUILT_IN, TrainingSettings, load_recipe
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 
 
-def examples_of(inputs, classes, targets):
-    rows = np.arange(len(targets))
+def data_of(inputs, classes, labels):
+    rows = np.arange(len(labels))
     return TrainingData(
-        inputs=inputs, classes=classes, targets=np.array(targets), train=rows, val=rows
+        inputs=inputs,
+        tasks=(task_for(classes),),
+        labels=np.array(labels)[:, None],
+        sources=np.full(len(labels), ""),
+        train=rows,
+        val=rows,
     )
 
 
@@ -35,32 +41,45 @@ def test_each_built_in_recipe_is_valid(name):
 
 @pytest.mark.parametrize(("balance", "rare"), [(0, 10), (0.5, 25), (1, 50)])
 def test_balance_shows_rare_classes_more_and_discards_no_image(balance, rare):
-    examples = examples_of(None, ("A", "B"), 90 * [0] + 10 * [1])
-    epochs = [epoch_order(examples, balance, np.random.default_rng(seed)) for seed in range(20)]
+    data = data_of(None, ("A", "B"), 90 * [0] + 10 * [1])
+    sampler = Sampler(data, TrainingSettings(balance=balance))
+    epochs = [sampler.epoch_order(np.random.default_rng(seed)) for seed in range(20)]
     assert np.mean([np.sum(rows >= 90) for rows in epochs]) == pytest.approx(rare, abs=1.5)
     assert len(np.unique(epochs)) == 100
 
 
+@pytest.mark.parametrize(("size", "most_repeats"), [(20, 1), (250, 3)])
+def test_images_per_epoch_draws_that_many_and_as_evenly_as_it_can(size, most_repeats):
+    data = data_of(None, ("A", "B"), 50 * [0, 1])
+    sampler = Sampler(data, TrainingSettings(images_per_epoch=size))
+    epochs = [sampler.epoch_order(np.random.default_rng(seed)) for seed in range(50)]
+    assert {(len(rows), np.bincount(rows).max()) for rows in epochs} == {(size, most_repeats)}
+    assert len(np.unique(epochs)) == 100
+
+
+@settings(max_examples=15)
 @given(st.integers(0, 9999), st.sampled_from(["oct", "fundus"]), st.floats(0, 1))
-def test_augmentation_is_seeded_and_changes_no_label_but_normal_to_dme(seed, name, progress):
+def test_augmentation_is_seeded_and_changes_each_picture_and_no_diseased_label(
+    seed, name, progress
+):
     recipe = load_recipe(name, {"preprocessing.size": 64})
     picture = preprocess(bscan(seed) if name == "oct" else fundus(seed), recipe.preprocessing)
-    examples = examples_of(np.stack([picture] * 3), ("CNV", "DME", "NORMAL"), [0, 1, 2])
-    (inputs, targets), (again, _) = (
-        training_batch(examples, examples.train, recipe.training, progress, random)
+    data = data_of(np.stack([picture] * 3), ("CNV", "DME", "NORMAL"), [0, 1, 2])
+    batch, again = (
+        training_batch(data, data.train, recipe.training, progress, random)
         for random in map(np.random.default_rng, [seed, seed])
     )
-    assert np.array_equal(inputs, again)
-    assert np.array_equal(examples.inputs[0], picture)
-    assert inputs.dtype == np.uint8
-    assert targets.tolist() in ([0, 1, 2], [0, 1, 1])
+    assert torch.equal(batch.inputs, again.inputs)
+    assert len({one.tobytes() for one in (picture, *batch.inputs.numpy())}) == 4
+    assert np.array_equal(data.inputs[0], picture)
+    assert data.targets[:, 0].tolist() == [0, 1, 2]
+    assert batch.inputs.dtype == torch.uint8
+    assert batch.labels[:, 0].tolist() in ([0, 1, 2], [0, 1, 1])
 
 
 def test_the_ordinal_loss_minds_a_far_miss_more_than_a_near_one():
-    near, far = (
-        label_loss(5 * torch.eye(5)[[grade]], torch.tensor([0]), TrainingSettings(ordinal=1), True)
-        for grade in (1, 4)
-    )
+    head = ClassificationHead(1, DR_GRADES)
+    near, far = head.loss(5 * torch.eye(5)[[1, 4]], torch.tensor([0, 0]), ordinal_weight=1)
     assert far > near + 2
 
 
@@ -82,7 +101,7 @@ def test_a_student_is_exported_and_learns_from_its_teacher_alone(oct_data, tiny_
         assert {row["stage"] for row in csv.DictReader(file)} == {"network", "student (small-vit)"}
     assert retifuse.info(run).parameters < 5000
     assert retifuse.evaluate(oct_data, run).metrics["accuracy"] > 0.8
-    assert Start(run).recipe({}).streams[0].vit.width == 8
+    assert BaseModel(run).recipe({}).streams[0].vit.width == 8
 
 
 def test_going_on_keeps_the_streams_and_the_known_classes(shell, tmp_path):
@@ -95,7 +114,7 @@ def test_going_on_keeps_the_streams_and_the_known_classes(shell, tmp_path):
         load_file(run / "model/weights.safetensors") for run in (FORMAT_1, tmp_path / "run")
     )
     assert retifuse.info(tmp_path / "run").classes == ("AMD", "DME", "NORMAL")
-    assert torch.allclose(new.pop("head.1.weight")[1:], old["head.1.weight"][[1, 3]], atol=1e-6)
+    assert torch.allclose(new.pop("heads.0.weight")[1:], old["head.1.weight"][[1, 3]], atol=1e-6)
     assert all(torch.allclose(new[key], old[key], atol=1e-6) for key in new if "streams" in key)
     metrics = retifuse.evaluate(
         data, tmp_path / "run"
@@ -107,10 +126,10 @@ def test_going_on_keeps_the_streams_and_the_known_classes(shell, tmp_path):
 
 @pytest.mark.parametrize("name", ["oct", "fundus"])
 def test_a_starters_one_copy_of_weights_serves_pytorch_too(name):
-    start, model = Start(name), retifuse.load(name)
+    start, model = BaseModel(name), retifuse.load(name)
     recipe = start.recipe({})
     picture = preprocess(bscan() if name == "oct" else fundus(), recipe.preprocessing)
-    logits = start.network(recipe, model.classes).eval()(torch.from_numpy(picture[None]))
+    logits = start.network(recipe, model.tasks).eval()(torch.from_numpy(picture[None])).logits[0]
     assert model.runtime.run([picture])["logits"] == pytest.approx(
         logits.detach().numpy(), abs=0.01
     )

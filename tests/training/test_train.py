@@ -19,6 +19,7 @@ from retifuse import RetifuseError
 from retifuse.images.preprocess import preprocess
 from retifuse.images.reader import read_scans
 from retifuse.training import checkpoints, hardware, loop
+from retifuse.training.batches import split_into_batches
 from retifuse.training.recipe import load_recipe
 from retifuse.training.stages import build_network
 
@@ -31,6 +32,8 @@ CNN_AND_VIT = {
     "head": {"hidden": [16], "dropout": 0.3, "blocks": [[8]]},
     "training.epochs": 2,
     "training.batch_size": 16,
+    "training.images_per_epoch": 32,
+    "training.other_devices": True,
 }
 
 
@@ -46,17 +49,17 @@ def same_weights(first, second):
 
 def assert_onnx_agrees_with_pytorch(run, path):
     model, recipe = retifuse.load(run), load_recipe(run / "recipe.toml")
-    network = build_network(recipe, len(model.classes)).eval()
+    network = build_network(recipe, model.tasks).eval()
     checkpoints.load_weights(run / "model" / "weights.safetensors", network)
     pixels = preprocess(read_scans(path)[0].frames[0], recipe.preprocessing)
-    logits = network(torch.from_numpy(pixels[None]))
+    logits = network(torch.from_numpy(pixels[None])).logits[0]
     expected = (logits / model.manifest.calibration.temperature).softmax(1)[0].tolist()
     assert list(model.predict(path)[0].probabilities.values()) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_finished_run(oct_run):
     assert {path.name for path in oct_run.glob("[!.]*")} == {
-        *"model recipe.toml split.csv history.csv".split(),
+        *"model recipe.toml split.csv history.csv metrics.json".split(),
         *"report.html audit.json run.json ledger.npz figures tables validation.csv".split(),
     }
     history = read_rows(oct_run / "history.csv")
@@ -95,7 +98,7 @@ def test_stopping_at_any_step_changes_nothing(
     with monkeypatch.context() as patch:
         patch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
         patch.setattr(checkpoints, "save_checkpoint", save_and_stop)
-        for _ in range(stages * 2 * 3):
+        for _ in range(stages * 2 * 2):
             with pytest.raises(KeyboardInterrupt):
                 retifuse.train(oct_data, tmp_path / "broken", device="cpu", **options)
     broken = retifuse.train(oct_data, tmp_path / "broken", device="cpu", **options).folder
@@ -171,7 +174,7 @@ def test_a_run_that_could_not_start_does_not_hold_its_folder(tiny_recipe, tmp_pa
 
 @given(st.integers(2, 500), st.integers(2, 70))
 def test_no_batch_holds_a_single_image(count, size):
-    batches = loop.batches(np.arange(count), size)
+    batches = split_into_batches(np.arange(count), size)
     assert np.concatenate(batches).tolist() == list(range(count))
     assert all(2 <= len(batch) <= max(size, 3) for batch in batches)
 

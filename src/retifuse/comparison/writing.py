@@ -93,9 +93,7 @@ def _disputed(is_right: np.ndarray, truth: Indices) -> Iterator[int]:
 
 
 def _differences_plot(rows: Rows) -> Figure:
-    sets = {"": "Test split"} | (
-        {"external_": "ExternalSet set"} if "external_n" in rows[0] else {}
-    )
+    sets = {"": "Test split"} | ({"external_": "External set"} if "external_n" in rows[0] else {})
     figure = Figure(figsize=(9.5, 1.2 + 0.3 * len(rows)), layout="constrained")
     grid = figure.subplots(1, len(sets), squeeze=False, sharey=True)[0]
     for axes, (prefix, title) in zip(grid, sets.items(), strict=True):
