@@ -18,10 +18,11 @@ import retifuse
 from retifuse import RetifuseError
 from retifuse.images.preprocess import preprocess
 from retifuse.images.reader import read_scans
+from retifuse.presets import task_for
 from retifuse.training import checkpoints, hardware, loop
-from retifuse.training.batches import split_into_batches
+from retifuse.training.batches import TrainingData, split_into_batches
 from retifuse.training.recipe import load_recipe
-from retifuse.training.stages import build_network
+from retifuse.training.stages import build_network, run_stages
 
 CNN_AND_VIT = {
     "streams": [
@@ -72,15 +73,24 @@ def test_pytorch_and_onnx_agree_from_the_file_on(oct_run, dr_run, tmp_path):
     assert_onnx_agrees_with_pytorch(dr_run, save(tmp_path / "photo.jpg", fundus(99, 2)))
 
 
-def test_the_weights_of_the_lowest_validation_loss_are_kept(dr_data, dr_run):
-    result = retifuse.evaluate(dr_data, dr_run, split="val")
-    chances = np.array([list(row.probabilities.values()) for row in result.predictions])
-    chances **= retifuse.info(dr_run).calibration.temperature
-    truth = [retifuse.info(dr_run).classes.index(name) for name in result.truth]
-    loss = -np.mean(np.log(chances[np.arange(len(truth)), truth] / chances.sum(axis=1)))
-    losses = [float(row["val_loss"]) for row in read_rows(dr_run / "history.csv")]
-    assert loss == pytest.approx(min(losses), abs=1e-3)
-    assert min(losses) < losses[-1] - 1e-3
+@pytest.mark.parametrize("keep", ["best", "last"])
+def test_the_weights_of_the_lowest_validation_loss_are_kept(tiny_recipe, tmp_path, keep):
+    random, tasks = np.random.default_rng(0), (task_for(("A", "B")),)
+    noise = TrainingData(  # which can only be learnt by heart
+        inputs=random.integers(256, size=(48, 32, 32, 1), dtype=np.uint8),
+        tasks=tasks,
+        labels=random.integers(2, size=(48, 1)),
+        sources=np.full(48, ""),
+        train=np.arange(16),
+        val=np.arange(16, 48),
+    )
+    recipe = load_recipe(tiny_recipe, {"training.epochs": 20, "training.keep": keep})
+    network, cpu = build_network(recipe, tasks), hardware.Hardware(torch.device("cpu"), "float32")
+    losses = [one["val_loss"] for one in run_stages(network, recipe, noise, cpu, tmp_path)]
+    logits = network.eval()(torch.from_numpy(noise.inputs[noise.val])).logits[0]
+    loss = torch.nn.functional.cross_entropy(logits, torch.from_numpy(noise.labels[noise.val, 0]))
+    assert min(losses) < losses[-1] - 0.05
+    assert loss.item() == pytest.approx(min(losses) if keep == "best" else losses[-1], abs=1e-4)
 
 
 @pytest.mark.parametrize(("tuning", "stages"), [("joint", 1), ("separate", 3)])
