@@ -11,6 +11,7 @@ from typing import TextIO
 from retifuse.files import writing
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+PREDICTION_HEADINGS = {"status", "confidence"}  # which tell a table of answers from one of labels
 
 
 def write_csv(stream: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
@@ -44,4 +45,4 @@ def first_headings(path: Path) -> set[str]:
 
 
 def holds_predictions(path: Path) -> bool:
-    return {"status", "confidence"} <= first_headings(path)
+    return first_headings(path) >= PREDICTION_HEADINGS

@@ -2,6 +2,7 @@ import pytest
 from drawing import write_table
 from loading import labelled, touch
 
+from retifuse.datasets.headings import Columns
 from retifuse.datasets.loader import load_dataset
 from retifuse.errors import RetifuseError
 from retifuse.images.scan import Scan
@@ -234,3 +235,47 @@ def test_classes_come_from_the_labels(tmp_path, labels, pairs, expected):
     table = write_table(tmp_path / "t.csv", "image,label", [["a", x] for x in labels.split()])
     dataset = labelled(table, pairs, DR_STAGES)
     assert [case.label for case in dataset.cases] == expected.split()
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "C:\\Study\\images\\",
+        "\\\\server\\share\\export\\",
+        "/Volumes/old disk/images/",
+        "file:///D:/images/",
+        "project/study/images/",
+        ".\\Images\\",
+        "",
+    ],
+)
+def test_paths_from_another_computer_or_folder(tmp_path, start):
+    names = ["P1/OD.jpg", "P2/OD.jpg", "P2/OS.jpg"]
+    touch(tmp_path, *(f"images/{name}" for name in names))
+    table = write_table(tmp_path / "t.csv", "image,label", [(start + name, 0) for name in names])
+    assert [case.name for case in load_dataset(table).cases] == [f"images/{one}" for one in names]
+
+
+@pytest.mark.parametrize(
+    ("cells", "present"),
+    [
+        (["C:\\S\\P1\\OD.jpg", "C:\\S\\P2\\OD.jpg"], ["P2/OD.jpg"]),
+        (["C:\\S\\P1\\OD.jpg", "C:\\S\\P2\\OD.jpg"], ["OD.jpg"]),
+        (["C:\\S\\P1\\OD.jpg"], ["P1/OS.jpg", "P2/OD.jpg"]),
+        (["C:\\S\\test\\001.jpg"], ["train/001.jpg"]),
+        (["visit2/001.jpg"], ["visit1/001.jpg"]),
+        (["new/001.jpg"], ["new/002.jpg", "backup/new/001.jpg"]),
+    ],
+)
+def test_a_namesake_never_stands_in_for_a_moved_file(tmp_path, cells, present):
+    touch(tmp_path, *present)
+    table = write_table(tmp_path / "t.csv", "image,label", [(cell, 0) for cell in cells])
+    assert load_dataset(table).problems[0].file == cells[0]
+
+
+def test_further_columns_are_read_for_each_set(tmp_path):
+    touch(tmp_path, "x/a.png", "y/a.png")
+    for fold, name in enumerate("xy"):
+        write_table(tmp_path / name / "labels.csv", "image,label,Fold", [("a", 0, fold)])
+    dataset = load_dataset([tmp_path / "x", tmp_path / "y"], Columns(others=("fold", "source")))
+    assert [case.others for case in dataset.cases] == [("0", "x"), ("1", "y")]

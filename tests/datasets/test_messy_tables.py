@@ -1,6 +1,7 @@
 """Spreadsheets as clinics keep them must not put one person on both sides of a split."""
 
 from collections import defaultdict
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from loading import labelled
 
 import retifuse
 from retifuse import Columns, RetifuseError
+from retifuse.datasets.cells import Table
 from retifuse.datasets.dataset import Case
 from retifuse.datasets.groups import with_inferred_groups
 from retifuse.datasets.headings import WantedColumns
@@ -24,7 +26,7 @@ from retifuse.presets import DR_GRADES
 def read(tmp_path):
     def rows_of(header, rows, **columns):
         return read_table(
-            write_table(tmp_path / "a.csv", header, rows), WantedColumns(**columns)
+            Table(write_table(tmp_path / "a.csv", header, rows)), WantedColumns(**columns)
         ).rows
 
     return rows_of
@@ -85,7 +87,19 @@ def test_ids_on_first_rows_alone_are_refused(read):
 
 
 @pytest.mark.parametrize(
-    "header", ["RE photo,RE grade,LE photo,LE grade", "Image (OD),Label (OD),Image (OS),Label (OS)"]
+    "header",
+    [
+        "RE photo,RE grade,LE photo,LE grade",
+        "Image (OD),Label (OD),Image (OS),Label (OS)",
+        "ImageOD,GradeOD,ImageOS,GradeOS",
+        "imageod,gradeod,imageos,gradeos",
+        "RightEyeImage,RightDRGrade (0-4),LeftEyeImage,LeftDRGrade (0-4)",
+        "Right-Fundus,Right eye DR,Left-Fundus,Left eye DR",
+        "file_r,dr_r,file_l,dr_l",
+        "Right eye,,Left eye,,\nImage,Grade,Image,Grade",
+        "Audit 2026\nOD,OD,OS,OS,Who\nImage,Grade,Image,Grade",
+        "Image,Grade,Image,Grade,\nR,R,L,L",
+    ],
 )
 def test_a_row_may_hold_both_eyes(read, header):
     rows = read(
@@ -174,3 +188,75 @@ def test_the_datas_own_split_can_be_set_aside(tmp_path):
         save(tmp_path / name, fundus())
     cases = load_dataset(tmp_path, Columns(split="none")).cases
     assert [(case.label, case.split) for case in cases] == [("A", ""), ("A", ""), ("B", "")]
+
+
+@pytest.mark.parametrize("shared", ["Grade", "Diagnosis", "label", "DR"])
+def test_each_eye_keeps_its_own_grade_beside_a_shared_one(read, shared):
+    rows = read(f"ID,RE photo,RE DR,LE photo,LE DR,{shared}", [("P1", "a", 0, "b", 3, 3)])
+    assert [(row.label, row.patient) for row in rows] == [("0", "P1"), ("3", "P1")]
+
+
+def test_the_labels_of_both_eyes_can_be_named(read):
+    header, row = "RE photo,RE R grade,LE photo,LE R grade,Type", ("a", "R0", "b", "R3", "T1")
+    assert [one.label for one in read(header, [row], label="R grade")] == ["R0", "R3"]
+    assert [one.label for one in read(header, [row], label="Type")] == ["T1", "T1"]
+
+
+def test_a_heading_above_two_columns(read):
+    rows = read("Patient,Image,,Grade,\n,R,L,R,L", [("P1", "a", "b", 0, 3)])
+    assert [(row.number, row.image, row.label, row.eye) for row in rows] == [
+        (3, "a", "0", "right"),
+        (3, "b", "3", "left"),
+    ]
+    assert read("Image,Grading,\n,DME,DR", [("a", 0, 3)])[0].label == "3"
+
+
+def test_a_header_that_comes_again_is_no_row(read):
+    rows = read("image,label", [("a", 0), ("image", "label"), ("b", 1)])
+    assert [(row.number, row.image) for row in rows] == [(2, "a"), (4, "b")]
+
+
+@pytest.mark.parametrize(
+    "heading",
+    ["Eye (L/R)", "L/R", "OD/OS", "Eye side", "Side", "Laterality [OD or OS]", "Which eye", "EYE:"],
+)
+def test_usual_headings_of_the_eye(read, heading):
+    rows = read(f"image,label,{heading}", [("a", 0, "R"), ("b", 0, "Left (OS)"), ("c", 0, "OU")])
+    assert [row.eye for row in rows] == ["right", "left", ""]
+
+
+@pytest.mark.parametrize("heading", ["Dominant eye", "Eye (worse)", "Date of birth", "Visit"])
+def test_headings_that_only_look_like_the_eye_or_the_date(read, heading):
+    rows = read(f"image,label,{heading}", [("a", 0, "R"), ("b", 0, "1950-01-31")])
+    assert [(row.eye, row.date) for row in rows] == 2 * [("", "")]
+
+
+@pytest.mark.parametrize(
+    "form",
+    "%Y-%m-%d|%Y%m%d|%Y/%m/%d 14:05|%Y-%m-%dT09:00:00+01:00|%d/%m/%Y|%m/%d/%y 2:05 PM|%d.%m.%Y"
+    '|%d-%b-%y|%d %B %Y|"%a, %b %d, %Y"'.split("|"),
+)
+def test_dates_in_any_form(read, form):
+    days = [date(2024, 2, 1), date(2021, 11, 30)]
+    rows = [(at, 0, "P1", day.strftime(form)) for at, day in enumerate(days)]
+    rows = read("image,label,patient,Visit date", [*rows, (2, 0, "P1", "unknown")])
+    assert [row.date for row in rows] == ["20240201", "20211130", ""]
+
+
+def test_the_order_of_day_and_month_is_never_guessed(read, caplog):
+    rows = [("a", 0, "P1", "01/02/2024"), ("b", 0, "P1", "02/01/2024")]
+    with pytest.raises(RetifuseError, match="row 2: the date '01/02/2024' does not show"):
+        read("image,label,patient,date", rows)
+    assert read("image,label,patient,date (dd/mm/yyyy)", rows)[0].date == "20240201"
+    assert read("image,label,patient,date (MM/DD/YY)", rows)[0].date == "20240102"
+    assert read("image,label,patient,date", rows, date="none")[0].date == ""
+    assert read("image,label,patient,date", rows[:1])[0].date == ""
+    assert "The dates are not used" in caplog.text
+    with pytest.raises(RetifuseError, match="row 3: the date '02/30/2024' is no day"):
+        read(
+            "image,label,patient,date", [("a", 0, "P1", "2024-01-31"), ("b", 0, "P1", "02/30/2024")]
+        )
+
+
+def test_a_spreadsheets_number_for_a_day(read):
+    assert read("image,label,date", [("a", 0, 45322)])[0].date == "20240131"

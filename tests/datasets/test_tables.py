@@ -5,9 +5,12 @@ import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from loading import touch
 
 from retifuse.datasets import tables
+from retifuse.datasets.cells import Table
 from retifuse.datasets.headings import WantedColumns as Columns
+from retifuse.datasets.loader import load_dataset
 from retifuse.errors import RetifuseError
 
 cells = st.text("ab01 ,;\"'é眼.-", min_size=1, max_size=8).map(str.strip)
@@ -16,7 +19,7 @@ records = st.lists(st.tuples(cells, cells, cells), min_size=1, max_size=6)
 
 
 def read_table(path, columns):
-    return tables.read_table(path, columns).rows
+    return tables.read_table(Table(path), columns).rows
 
 
 def values(rows):
@@ -28,7 +31,7 @@ def values(rows):
     separator=st.sampled_from(",;\t"),
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     order=st.permutations(range(4)),
     above=st.sampled_from([[], [["Clinic export, 2026; final"], []]]),
     heading=st.sampled_from([str.lower, str.upper, " {} ".format]),
@@ -51,7 +54,7 @@ def test_every_dialect_gives_the_same_rows(
 @given(
     st.binary(max_size=200),
     st.sampled_from(["", "image,label\n"]),
-    st.sampled_from(["csv", "xlsx"]),
+    st.sampled_from(["csv", "xlsx", "xls", "ods"]),
 )
 def test_any_bytes_give_rows_or_a_message_with_the_file(tmp_path_factory, junk, header, suffix):
     path = tmp_path_factory.mktemp("junk") / f"labels.{suffix}"
@@ -63,7 +66,8 @@ def test_any_bytes_give_rows_or_a_message_with_the_file(tmp_path_factory, junk, 
     assert all(outcome)
 
 
-def test_a_workbook_keeps_the_zeros_that_it_shows(tmp_path):
+def test_a_workbook_gives_the_files_whose_zeros_it_shows(tmp_path):
+    touch(tmp_path, "images/007.png", "images/008.png")
     book = openpyxl.Workbook()
     book.active.append(["Read me first"])
     sheet = book.create_sheet("grades")
@@ -71,9 +75,11 @@ def test_a_workbook_keeps_the_zeros_that_it_shows(tmp_path):
         sheet.append(line)
     sheet["A2"].number_format = "000"
     book.save(tmp_path / "a.xlsx")
-    rows = read_table(tmp_path / "a.xlsx", Columns())
-    assert values(rows) == [("007", "2", "0042"), ("008", "0", "43")]
-    assert [row.number for row in rows] == [2, 4]
+    cases = load_dataset(tmp_path / "a.xlsx").cases
+    assert [(case.path.stem, case.label, case.patient, case.row) for case in cases] == [
+        ("007", "2", "0042", "a.xlsx row 2"),
+        ("008", "0", "43", "a.xlsx row 4"),
+    ]
 
 
 def test_a_patient_id_merged_across_both_eyes_belongs_to_both(tmp_path):
@@ -97,9 +103,35 @@ def test_columns_can_be_named(tmp_path):
     assert values(read_table(tmp_path / "a.tsv", columns)) == [("a", "DME", "01")]
 
 
-def test_windows_text_in_a_column_that_is_not_used_does_no_harm(tmp_path):
-    (tmp_path / "a.csv").write_bytes("image;label;médecin\na;1;Zoé\n".encode("cp1252"))
-    assert values(read_table(tmp_path / "a.csv", Columns())) == [("a", "1", "")]
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("cp1252", "sévère"),
+        ("cp1252", "João Muñoz"),
+        ("cp1251", "Иванов Пётр"),
+        ("cp932", "山田太郎"),
+        ("gb18030", "糖尿病视网膜病变"),
+        ("utf-16-le", "Müller"),
+        ("utf-8", "眼é"),
+    ],
+)
+def test_the_encodings_that_spreadsheets_save(tmp_path, encoding, name):
+    text = "image;label\r\n" + "".join(f"img{at:02}.jpg;{name}\r\n" for at in range(20))
+    (tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    assert [row.label for row in read_table(tmp_path / "a.csv", Columns())] == 20 * [name]
+
+
+def test_a_workbook_with_far_cells_is_read_or_refused(tmp_path):
+    book = openpyxl.Workbook()
+    for line in (["image", "label"], ["a", 1]):
+        book.active.append(line)
+    book.active["XFD1048576"].font = openpyxl.styles.Font(bold=True)
+    book.save(tmp_path / "a.xlsx")
+    assert values(read_table(tmp_path / "a.xlsx", Columns())) == [("a", "1", "")]
+    book.active["XFD1048576"] = "stray"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(RetifuseError, match="far outside the table"):
+        read_table(tmp_path / "a.xlsx", Columns())
 
 
 @pytest.mark.parametrize(
@@ -111,8 +143,11 @@ def test_windows_text_in_a_column_that_is_not_used_does_no_harm(tmp_path):
         (b"image,label,label\na,1,2", {}, "two columns"),
         (b"image,grade,diagnosis\na,1,2", {}, "--label-column"),
         (b'image,label,notes\na,1,"oops\nb,2,\nc,0,\n', {}, "row 2 has a stray or unclosed quote"),
-        ("image,label\na,sévère".encode("cp1252"), {}, "row 2 is not UTF-8"),
-        ("image,label\na,1".encode("utf-16"), {}, "not UTF-8"),
+        (b"image,diagnosis,dr\na,T1DM,2", {}, "'diagnosis' or 'dr'.*--label-column"),
+        (b"image,eye,RE grade,LE grade,grade\na,R,0,2,2", {}, "--label-column"),
+        (b"image,RE grade,LE grade\na,0,2", {}, "--label-column"),
+        (b"RE photo,RE ETDRS,LE photo,LE ETDRS,Grade\na,0,b,2,2", {}, "without the eye"),
+        (b"RE photo,LE photo,Diagnosis\na,b,2", {}, "--label-column"),
     ],
 )
 def test_what_is_ambiguous_names_its_cause(tmp_path, content, columns, cause):

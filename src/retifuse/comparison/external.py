@@ -11,10 +11,10 @@ from retifuse.arrays import Indices
 from retifuse.comparison.scores import Truth
 from retifuse.datasets.duplicates import copy_groups
 from retifuse.datasets.groups import inseparable_groups
+from retifuse.datasets.header import NoHeaderError
 from retifuse.datasets.labels import ClassMap
 from retifuse.datasets.loader import load_dataset
 from retifuse.datasets.split_record import SplitRecord
-from retifuse.datasets.tables import NoHeaderError
 from retifuse.errors import RetifuseError
 from retifuse.evaluation.selection import choose_split
 from retifuse.evaluation.truth import in_model_classes, merge_classes

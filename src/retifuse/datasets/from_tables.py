@@ -6,35 +6,46 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
+from retifuse.datasets.cells import Table
 from retifuse.datasets.dataset import Case, Dataset, Problem, list_some, parse_split
 from retifuse.datasets.derived_tasks import TYPO_ROWS
-from retifuse.datasets.headings import WantedColumns
-from retifuse.datasets.layouts import TABLE_LAYOUTS, Table, TableLayout
+from retifuse.datasets.header import NoHeaderError
+from retifuse.datasets.headings import NONE, WantedColumns
+from retifuse.datasets.layouts import TABLE_LAYOUTS, SplitTable, TableLayout
 from retifuse.datasets.locator import Locator
 from retifuse.datasets.tables import (
     NO_VALUE,
     LabelTable,
-    NoHeaderError,
     Row,
     is_rounded,
     patient_id,
     read_name_grade_lines,
     read_table,
 )
-from retifuse.images.scan import parse_eye
+from retifuse.progress import log
 from retifuse.tasks import MASK_PREFIX, NOT_ASSESSED, name_key
 
 
-def from_table(path: Path, columns: WantedColumns) -> Dataset:
+def from_table(table: Table, columns: WantedColumns) -> Dataset:
+    path = table.path
     for layout in TABLE_LAYOUTS:
-        for table in layout.tables if layout.grades else ():
-            if fnmatch(path.name, table.pattern) and (read := _layout_table(path, layout, columns)):
-                return _from_layout(layout, path, [(path, table, read)], columns)
-    read = read_table(path, columns)
+        for known in layout.tables if layout.grades else ():
+            if fnmatch(path.name, known.pattern) and (read := _layout_table(path, layout, columns)):
+                return _from_layout(layout, path, [(path, known, read)], columns)
+    read = read_table(table, columns)
     dataset = _empty_dataset(path, "label table", read)
-    locator = Locator([path.parent], search_below=path.parent)
-    _add_rows(dataset, path, read.rows, locator, path.parent, columns)
+    _add_rows(dataset, path, read.rows, [path.parent], path.parent, columns)
     return dataset
+
+
+def listed_cases(table: Table) -> list[Case]:
+    """The images of a table that needs no labels, in its order, whether they exist or not."""
+    dataset = from_table(table, WantedColumns(label=NONE, split=NONE, source=NONE))
+    dataset.require_sound(tolerate=["missing_file"])
+    if not dataset.cases:
+        dataset.require_sound()
+    cases = sorted((*dataset.cases, *dataset.missing), key=lambda case: int(case.row.split()[-1]))
+    return [replace(case, name=str(case.path), targets={}) for case in cases]
 
 
 def from_public_tables(root: Path, folder: Path, columns: WantedColumns) -> Dataset | None:
@@ -63,7 +74,8 @@ def _layout_table(path: Path, layout: TableLayout, columns: WantedColumns) -> La
     label = columns.label and layout.aliases.get(name_key(columns.label), columns.label)
     try:
         read = read_table(
-            path, replace(columns, image=image, label=label, label_choices=choices, targets=targets)
+            Table(path),
+            replace(columns, image=image, label=label, label_choices=choices, targets=targets),
         )
     except NoHeaderError:
         return None
@@ -83,7 +95,7 @@ def _empty_dataset(source: Path, layout: str, table: LabelTable) -> Dataset:
 def _from_layout(
     layout: TableLayout,
     source: Path,
-    found: list[tuple[Path, Table, LabelTable]],
+    found: list[tuple[Path, SplitTable, LabelTable]],
     columns: WantedColumns,
 ) -> Dataset:
     # Other data sets borrow these file names, so the heading and the labels must fit too.
@@ -99,7 +111,6 @@ def _from_layout(
     for path, table, read in found:
         folders = [Path(os.path.normpath(path.parent / name)) for name in table.image_folders]
         folders = [folder for folder in folders if folder.is_dir()]
-        locator = Locator([*folders, path.parent], search_below=(folders or [path.parent])[0])
         rows = [
             replace(
                 row,
@@ -109,7 +120,7 @@ def _from_layout(
             for row in read.rows
         ]
         root = source if source.is_dir() else source.parent
-        _add_rows(dataset, path, rows, locator, root, columns)
+        _add_rows(dataset, path, rows, [*folders, path.parent], root, columns)
     return dataset
 
 
@@ -117,25 +128,30 @@ def _add_rows(
     dataset: Dataset,
     table: Path,
     rows: list[Row],
-    locator: Locator,
+    folders: list[Path],
     root: Path,
     columns: WantedColumns,
 ) -> None:
+    locator = Locator(
+        folders, (cell for row in rows for cell in (row.image, *row.targets.values()))
+    )
+    if any(row.targets for row in rows):  # with several tasks, any cell may be left empty
+        rows = _assessed(table.name, rows)
     dataset.problems.extend(_split_problems(table.name, rows))
     for row in rows:
         place = f"{table.name} row {row.number}"
-        problems = _row_problems(row, place)
+        problems = _row_problems(row, place, needs_label=columns.label != NONE)
         split = parse_split(row.split)
         matches = locator.find(row.image, split) if row.image else []
         if row.image and len(matches) != 1:
-            dataset.problems.append(_file_problem(row, place, matches))
+            dataset.problems.append(_file_problem(row, place, matches, table.parent))
         targets = {columns.main_task: NOT_ASSESSED if NO_VALUE.fullmatch(row.label) else row.label}
         for key, cell in row.targets.items():
             targets[key] = cell
             if key.startswith(MASK_PREFIX) and len(masks := locator.find(cell, split)) == 1:
                 targets[key] = str(masks[0])
             elif key.startswith(MASK_PREFIX):
-                problems.append(_file_problem(replace(row, image=cell), place, masks))
+                problems.append(_file_problem(replace(row, image=cell), place, masks, table.parent))
         dataset.problems.extend(problems)
         if problems:
             continue
@@ -146,7 +162,8 @@ def _add_rows(
             targets=targets,
             source=row.source,
             patient=patient_id(row.patient),
-            eye=parse_eye(row.eye),
+            eye=row.eye,
+            date=row.date,
             split=split,
             others=row.others,
             stand_in=row.stand_in,
@@ -155,7 +172,14 @@ def _add_rows(
         (dataset.cases if len(matches) == 1 else dataset.missing).append(case)
 
 
-def _row_problems(row: Row, place: str) -> list[Problem]:
+def _assessed(table: str, rows: list[Row]) -> list[Row]:
+    assessed = [row for row in rows if row.targets or not NO_VALUE.fullmatch(row.label)]
+    if count := len(rows) - len(assessed):
+        log.warning("%s: %d rows have no label for any task, and are left out.", table, count)
+    return assessed
+
+
+def _row_problems(row: Row, place: str, *, needs_label: bool) -> list[Problem]:
     problems = []
     if row.overflows:
         cause = f"{place}: more cells than the header has"
@@ -163,7 +187,7 @@ def _row_problems(row: Row, place: str) -> list[Problem]:
     if not row.image:
         remedy = "name an image in each row, or delete the row"
         problems.append(Problem("bad_row", f"{place}: no image is named", remedy))
-    if NO_VALUE.fullmatch(row.label) and not row.targets:
+    if needs_label and NO_VALUE.fullmatch(row.label) and not row.targets:
         cause = f"{place}: the label is {_shown(row.label)}"
         remedy = "fill in each label, or delete its row"
         problems.append(Problem("unknown_label", cause, remedy, row.image))
@@ -190,10 +214,13 @@ def _shown(cell: str) -> str:
     return repr(cell) if cell else "empty"
 
 
-def _file_problem(row: Row, place: str, matches: list[Path]) -> Problem:
+def _file_problem(row: Row, place: str, matches: list[Path], root: Path) -> Problem:
     if matches:
         cause = f"{place}: {row.image!r} could be {list_some(list(map(str, matches)), 3)}"
         return Problem("bad_row", cause, "give the path of a file whose name is not unique")
-    remedy = "give each path from the table's folder, and delete rows of totals or other text"
+    remedy = (
+        f"give each file's full path or its path from {root.absolute()}, and delete rows that "
+        "hold totals or other text"
+    )
     cause = f"{place}: no file for {row.image!r}"
     return Problem("missing_file", cause, remedy, row.image, parse_split(row.split))

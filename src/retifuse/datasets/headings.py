@@ -3,26 +3,33 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
-from retifuse.images.scan import parse_eye
 from retifuse.tasks import MASK_PREFIX, name_key
 
 NONE = "none"  # in place of a heading: go without that column
 Places = dict[str, int]  # by role
 
-_USUAL = {  # in order of preference
-    "image": "image image_name image_path image_id id_code filename file_name file path "
-    "image_file photo photograph",
-    "label": "label class diagnosis retinopathy_grade dr_grade grade level dr",
-    "patient": "patient patient_id patientid subject subject_id",
-    "eye": "eye laterality",
+USUAL_LABELS = (
+    *"label class diagnosis retinopathy_grade dr_grade grade level dr".split(),
+    *"dr_level dr_stage retinopathy icdr icdr_grade".split(),
+)
+_OCCASIONS = "visit|exam|examination|study|acquisition|scan|image|imaging|photo|capture|screening"
+_USUAL = {  # patterns for a heading's `plain_key`, in order of preference
+    "image": "image imagename imagepath imageid idcode filename file path imagefile photo "
+    "photograph filepath (image|img|photo|fundus)(image|photo)?(file)?(name|path|id)?",
+    "label": "",
+    "patient": "patient patientid subject subjectid "
+    "(patient|pat|pt|subject|subj|participant|person)(id|no|nr|num|number|code|identifier)? "
+    "(hospital|hosp|unit|nhs|chart|medicalrecord)(no|nr|num|number)|mrn|pid",
+    "eye": "eye laterality (which|image|imaged)?(eye|laterality|side){1,2} "
+    "(eye|laterality|side)?(lr|rl|odos|osod|rele|lere|left(or)?right|right(or)?left)(eye)?",
+    "date": f"date(time|taken)? ({_OCCASIONS})date(time)?|date(of)?({_OCCASIONS})",
     "split": "split subset partition set",
     "source": "source",
 }
-USUAL_LABELS = tuple(_USUAL["label"].split())
-_PATIENT_HEADINGS = (  # without separators, in order of preference
-    r"(patient|pat|pt|subject|subj|participant|person)(id|no|nr|num|number|code|identifier)?",
-    r"(hospital|hosp|unit|nhs|chart|medicalrecord)(no|nr|num|number)|mrn|pid",
+_LEGEND = re.compile(
+    r"[(\[][^()\[\]]*(?:[/=,]|\w ?[-\u2013] ?\w| or |icdr|yy)[^()\[\]]*[)\]]", re.I
 )
 _NAMES_SOMEONE = re.compile(
     r"(pat(?!h)|subject|participant).*(id|name|no|nr|num|number|code|hash|key)$"
@@ -41,7 +48,7 @@ _NAMES_SOMETHING_ELSE = re.compile(
 class Columns:
     """The headings of a table's columns, where they are not the usual ones.
 
-    `"none"` goes without a patient or eye column, or without the data's own split.
+    `"none"` goes without a patient, eye or date column, or without the data's own split.
     """
 
     image: str | None = None
@@ -50,6 +57,7 @@ class Columns:
     eye: str | None = None
     split: str | None = None
     others: tuple[str, ...] = ()  # further columns to read, such as a site
+    date: str | None = None
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -72,51 +80,61 @@ class WantedColumns(Columns):
         return {role: heading for role in _USUAL if (heading := getattr(self, role)) != NONE}
 
 
+def without_legend(heading: str) -> str:
+    """Less a note on how to fill the column in, as in `Eye (L/R)` or `Grade (0-4)`."""
+    return _LEGEND.sub("", heading)
+
+
+@lru_cache(maxsize=4096)
+def plain_key(heading: str) -> str:
+    """Equal for `Patient ID`, `patient_id`, `PatientID` and `Patient ID:`."""
+    return re.sub(r"[-_.#/():*]", "", name_key(without_legend(heading)))
+
+
+def places_of(header: Sequence[str], heading: str) -> list[int]:
+    """The columns with this heading; if there is none, those that differ only in form."""
+    for key in (name_key, plain_key):
+        if found := [at for at, cell in enumerate(header) if cell and key(cell) == key(heading)]:
+            return found
+    return []
+
+
 def find_places(header: Sequence[str], columns: WantedColumns) -> Places:
-    keys, named = [name_key(cell) for cell in header], columns.by_role()
-    claimed = {
-        name_key(heading) for heading in (*named.values(), *columns.targets.values()) if heading
-    }
-    places = {}
+    named = columns.by_role()
+    wanted = filter(None, (*named.values(), *columns.targets.values()))
+    claimed = {at for heading in wanted for at in places_of(header, heading)}
+    free = ["" if at in claimed else cell for at, cell in enumerate(header)]
+    keys, places = [(at, plain_key(cell)) for at, cell in enumerate(free) if cell], {}
     for role, heading in named.items():
-        usual = list(columns.label_choices) if role == "label" else _USUAL[role].split()
-        for pattern in _PATIENT_HEADINGS if role == "patient" else ():
-            usual += [key for key in keys if re.fullmatch(pattern, re.sub(r"[\W_]", "", key))]
-        wanted = [name_key(heading)] if heading else [key for key in usual if key not in claimed]
-        if found := [keys.index(key) for key in wanted if key in keys]:
+        if heading:
+            found = places_of(header, heading)
+        elif role == "label":
+            found = [at for choice in columns.label_choices for at in places_of(free, choice)]
+        else:
+            patterns = _USUAL[role].split()
+            found = [at for pattern in patterns for at, key in keys if re.fullmatch(pattern, key)]
+        if found:
             places[role] = found[0]
     return places
 
 
-def target_places(header: Sequence[str], columns: WantedColumns) -> Places:
+def target_headings(header: Sequence[str], columns: WantedColumns) -> dict[str, str]:
     """Of the further tasks and masks that the table has."""
-    places = {name_key(cell): at for at, cell in enumerate(header)}
-    wanted = {target: name_key(heading) for target, heading in columns.targets.items()}
-    wanted |= {key: key for key in places if columns.all_masks and key.startswith(MASK_PREFIX)}
-    return {target: places[key] for target, key in wanted.items() if key in places}
+    keys = map(name_key, header) if columns.all_masks else ()
+    wanted = {**columns.targets, **{key: key for key in keys if key.startswith(MASK_PREFIX)}}
+    return {target: heading for target, heading in wanted.items() if places_of(header, heading)}
 
 
-def readings(header: Sequence[str], columns: WantedColumns) -> dict[str, list[str]]:
-    """The header by eye, if each eye has its own columns; else under ""; empty if it is none."""
-
-    def is_header(line: Sequence[str]) -> bool:
-        places = find_places(line, columns)
-        return "image" in places and ("label" in places or bool(target_places(line, columns)))
-
-    if is_header(header):
-        return {"": list(header)}
-    by_eye = {eye: [_for_eye(cell, eye) for cell in header] for eye in ("right", "left")}
-    return by_eye if all(map(is_header, by_eye.values())) else {}
+def is_header(line: Sequence[str], columns: WantedColumns) -> bool:
+    places = find_places(line, columns)
+    has_labels = "label" in places or columns.label == NONE or bool(target_headings(line, columns))
+    return "image" in places and has_labels
 
 
-def label_rivals(header: Sequence[str], columns: WantedColumns) -> list[str]:
-    """Headings of which any could be the labels'."""
-    keys = [name_key(cell) for cell in header]
-    taken = {"dr", *map(name_key, columns.targets.values())}
-    rivals = [
-        key for key in dict.fromkeys(keys) if key in columns.label_choices and key not in taken
-    ]
-    return rivals if len(rivals) > 1 and columns.label_choices[0] not in keys else []
+def is_label_choice(heading: str, columns: WantedColumns) -> bool:
+    """Whether the main labels could be under this heading, while the user has not said where."""
+    key, claimed = plain_key(heading), map(plain_key, columns.targets.values())
+    return not columns.label and key in map(plain_key, columns.label_choices) and key not in claimed
 
 
 def may_name_patients(heading: str, values: Iterable[str]) -> bool:
@@ -127,13 +145,3 @@ def may_name_patients(heading: str, values: Iterable[str]) -> bool:
         return False
     filled = [value for value in values if value]
     return max(5, len(filled) / 30) <= len(set(filled)) < len(filled)
-
-
-def _for_eye(heading: str, eye: str) -> str:
-    """`RE grade` is `grade` to the right eye, and nothing to the left."""
-    words = re.findall(r"[^\W_]+", heading)
-    sides = {parse_eye(word) for word in words} - {""}
-    if not sides:
-        return heading
-    rest = (word for word in words if not parse_eye(word) and word.casefold() != "eye")
-    return " ".join(rest) if sides == {eye} else ""

@@ -8,7 +8,7 @@ from retifuse.presets import UNGRADABLE
 
 
 @dataclass(frozen=True)
-class Table:
+class SplitTable:
     pattern: str  # of the file's name
     split: str
     image_folders: tuple[str, ...]  # relative to the table
@@ -19,7 +19,7 @@ class TableLayout:
     """Tables of labels, a split to each. Any of them may be absent."""
 
     name: str
-    tables: tuple[Table, ...]
+    tables: tuple[SplitTable, ...]
     image_column: str | None = None
     label_column: str | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)  # its headings, by task
@@ -34,9 +34,9 @@ TABLE_LAYOUTS = (
     TableLayout(
         name="DDR",
         tables=(
-            Table("train.txt", "train", ("train",)),
-            Table("val*.txt", "val", ("valid", "val")),
-            Table("test.txt", "test", ("test",)),
+            SplitTable("train.txt", "train", ("train",)),
+            SplitTable("val*.txt", "val", ("valid", "val")),
+            SplitTable("test.txt", "test", ("test",)),
         ),
         has_header=False,
         grades=_FIVE_GRADES | {"5": UNGRADABLE},
@@ -44,9 +44,9 @@ TABLE_LAYOUTS = (
     TableLayout(
         name="APTOS",
         tables=(
-            Table("train.csv", "train", ("train_images",)),
-            Table("val*.csv", "val", ("val_images", "train_images")),
-            Table("test.csv", "test", ("test_images", "train_images")),
+            SplitTable("train.csv", "train", ("train_images",)),
+            SplitTable("val*.csv", "val", ("val_images", "train_images")),
+            SplitTable("test.csv", "test", ("test_images", "train_images")),
         ),
         image_column="id_code",
         label_column="diagnosis",
@@ -55,8 +55,8 @@ TABLE_LAYOUTS = (
     TableLayout(
         name="EyePACS",
         tables=(
-            Table("trainLabels.csv", "train", ("train", "../train")),
-            Table("retinopathy_solution.csv", "test", ("test", "../test")),
+            SplitTable("trainLabels.csv", "train", ("train", "../train")),
+            SplitTable("retinopathy_solution.csv", "test", ("test", "../test")),
         ),
         image_column="image",
         label_column="level",
@@ -65,12 +65,12 @@ TABLE_LAYOUTS = (
     TableLayout(
         name="IDRiD",
         tables=(
-            Table(
+            SplitTable(
                 "*IDRiD*Grading*Training*Labels.csv",
                 "train",
                 ("../1. Original Images/a. Training Set", "train"),
             ),
-            Table(
+            SplitTable(
                 "*IDRiD*Grading*Testing*Labels.csv",
                 "test",
                 ("../1. Original Images/b. Testing Set", "test"),
@@ -84,9 +84,9 @@ TABLE_LAYOUTS = (
     TableLayout(
         name="a table for each split",
         tables=(
-            Table("train.csv", "train", ("train",)),
-            Table("val*.csv", "val", ("val", "valid")),
-            Table("test.csv", "test", ("test",)),
+            SplitTable("train.csv", "train", ("train",)),
+            SplitTable("val*.csv", "val", ("val", "valid")),
+            SplitTable("test.csv", "test", ("test",)),
         ),
     ),
 )

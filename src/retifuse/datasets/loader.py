@@ -7,29 +7,48 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from retifuse.datasets.cells import TABLE_SUFFIXES, DataFrame, Table, is_dataframe
 from retifuse.datasets.dataset import Case, Dataset
 from retifuse.datasets.from_folders import from_folders
 from retifuse.datasets.from_tables import from_public_tables, from_table
+from retifuse.datasets.header import NoHeaderError
 from retifuse.datasets.headings import NONE, USUAL_LABELS, Columns, WantedColumns
 from retifuse.datasets.labels import with_scale_as_binary
-from retifuse.datasets.tables import TABLE_SUFFIXES, NoHeaderError
 from retifuse.errors import RetifuseError
 from retifuse.files import StrPath
 from retifuse.images.discovery import is_clutter, subfolders
 from retifuse.presets import names_another_finding, names_dr
 from retifuse.progress import log
-from retifuse.spreadsheets import holds_predictions
+from retifuse.spreadsheets import PREDICTION_HEADINGS, first_headings, holds_predictions
 from retifuse.tasks import Task, TaskSpec, mask_column, name_key
 
 _WRAPPING_DEPTH = 3  # how deep a download may bury its tables
 _MAX_FOLDERS = 50  # more than this on one level are patients or classes, not wrapping
 
 
-Data = StrPath | Sequence[StrPath]  # one data set, or several
+Data = StrPath | DataFrame | Sequence[StrPath | DataFrame]  # one data set, or several
 
 
 def paths_of(data: Data) -> list[Path]:
-    return [Path(one) for one in ([data] if isinstance(data, str | os.PathLike) else data)]
+    """A DataFrame has the name `DataFrame`, with a number if there are several sets."""
+    return [table.path for table in _sets_in(data)]
+
+
+def _sets_in(data: Data) -> list[Table]:
+    is_several = isinstance(data, Sequence) and not isinstance(data, str)
+    given = list[object](data) if isinstance(data, Sequence) and is_several else [data]
+    sets = []
+    for number, one in enumerate(given, 1):
+        if is_dataframe(one):
+            sets.append(Table(Path(f"DataFrame {number}" if len(given) > 1 else "DataFrame"), one))
+        elif isinstance(one, str | os.PathLike):
+            sets.append(Table(Path(one)))
+        else:
+            raise RetifuseError(
+                "Give the data as a path, a pandas or Polars DataFrame, or a list of them; "
+                f"not as a {type(one).__name__}."
+            )
+    return sets
 
 
 def load_dataset(
@@ -49,8 +68,8 @@ def load_dataset(
     wanted = _wanted(columns or Columns(), tasks or [TaskSpec(name="label")], len(paths) > 1)
     wanted = replace(wanted, all_masks=all_masks)
     parts = [
-        _from_source(_load_one(path, wanted), name, wanted, prefix=len(paths) > 1)
-        for path, name in zip(paths, _source_names(paths), strict=True)
+        _from_source(_load_one(one, wanted), name, wanted, prefix=len(paths) > 1)
+        for one, name in zip(_sets_in(data), _source_names(paths), strict=True)
     ]
     for task in filter(lambda task: task.positive, tasks):
         parts = [with_scale_as_binary(part, task) for part in parts]
@@ -116,18 +135,18 @@ def _from_source(dataset: Dataset, name: str, columns: WantedColumns, *, prefix:
     )
 
 
-def _load_one(source: Path, columns: WantedColumns) -> Dataset:
-    if source.is_dir():
+def _load_one(data: Table, columns: WantedColumns) -> Dataset:
+    source = data.path
+    if data.frame is not None:
+        _refuse_predictions(data, columns)
+        dataset = from_table(data, columns)
+    elif source.is_dir():
         dataset = _from_directory(source, columns)
     elif not source.exists():
         raise RetifuseError(f"{source} does not exist. Name a folder of images or a label table.")
     elif source.suffix.casefold() in TABLE_SUFFIXES:
-        if not columns.label and holds_predictions(source):
-            raise RetifuseError(
-                f"{source} holds a model's answers, which are no truth. Name the column to take "
-                "with --label-column."
-            )
-        dataset = from_table(source, columns)
+        _refuse_predictions(data, columns)
+        dataset = from_table(data, columns)
     else:
         raise RetifuseError(
             f"{source} is neither a folder nor a label table. Save the table as CSV, TSV or .xlsx."
@@ -144,6 +163,15 @@ def _load_one(source: Path, columns: WantedColumns) -> Dataset:
     return dataset
 
 
+def _refuse_predictions(table: Table, columns: WantedColumns) -> None:
+    header = first_headings(table.path) if table.frame is None else set(table.frame.columns)
+    if not columns.label and header >= PREDICTION_HEADINGS:
+        raise RetifuseError(
+            f"{table} holds a model's answers, which are no truth. Name the column to take "
+            "with --label-column."
+        )
+
+
 def _from_directory(source: Path, columns: WantedColumns) -> Dataset:
     tables = [
         path
@@ -152,7 +180,7 @@ def _from_directory(source: Path, columns: WantedColumns) -> Dataset:
     ]
     # A labels.txt often just lists the class names.
     if named := [p for p in tables if _is_named_labels(p) and p.suffix != ".txt"]:
-        return _only([from_table(path, columns) for path in named])
+        return _only([from_table(Table(path), columns) for path in named])
     for folder in _shallow_folders(source):
         if dataset := from_public_tables(source, folder, columns):
             return dataset
@@ -160,7 +188,7 @@ def _from_directory(source: Path, columns: WantedColumns) -> Dataset:
     datasets, refusals = [], []
     for path in tables:
         try:
-            datasets += [] if holds_predictions(path) else [from_table(path, columns)]
+            datasets += [] if holds_predictions(path) else [from_table(Table(path), columns)]
         except NoHeaderError as error:
             refusals += [] if path.suffix == ".txt" and not _is_named_labels(path) else [error]
     if datasets:

@@ -1,8 +1,9 @@
 """Finding the file that a table's cell means."""
 
 import os
+import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,59 +11,116 @@ from pathlib import Path
 from retifuse.datasets.dataset import parse_split
 from retifuse.images.discovery import find_images, subfolders
 from retifuse.images.formats import SUFFIXES
+from retifuse.progress import log
 
-Index = dict[str, list[Path]]
+Ending = tuple[str, ...]  # the last parts of a path
+Index = dict[Ending, list[Path]]
 
 
 class Locator:
     """Takes paths and bare ids, with or without an extension, as Windows or macOS write them."""
 
-    def __init__(self, folders: Sequence[Path], *, search_below: Path | None) -> None:
-        self._folders = folders
-        self._search_below = search_below
+    def __init__(self, folders: Sequence[Path], cells: Iterable[str]) -> None:
+        """Paths start at any of the `folders`, and names are searched for below the first."""
+        self._folders, self._root, self._cells = folders, folders[0], set(cells)
         self._listings: dict[Path, Index] = {}
+        self._has_told_of_move = False
 
     def find(self, cell: str, split: str) -> list[Path]:
         """One path if all is well, none if it is missing, several if the cell is ambiguous."""
-        relative = cell.replace("\\", "/")
+        written = _with_slashes(cell)
         for folder in self._folders:
-            path = folder / relative
+            path = folder / written
             if os.path.isfile(path):  # unlike Path.is_file, never raises on an absurd name
                 return [path]
-            if matches := self._listing(path.parent).get(_key(path.name)):
+            if matches := self._listing(path.parent).get(_parts(path.name)):
                 return matches
-        if "/" in relative or not self._search_below:
+        if "/" not in written:
+            return self._by_name(written, split)
+        if any(os.path.isdir((folder / written).parent) for folder in self._folders):
             return []
-        matches = self._everything.get(_key(relative), [])
+        matches = self._by_ending(written)
+        if len(matches) == 1 and not self._has_told_of_move:
+            log.info("Files are found by the ends of their paths: %s is %s", cell, matches[0])
+            self._has_told_of_move = True
+        return matches
+
+    def _by_name(self, name: str, split: str) -> list[Path]:
+        matches = self._everything.get(_parts(name)) or self._everything.get(_as_number(name), [])
         # Names often restart in each split's folder, where a namesake is another picture.
         has_own_folder = split and split in self._split_folders
-        below = len(self._search_below.parts)
-        in_split = [path for path in matches if split in map(parse_split, path.parts[below:-1])]
+        in_split = [path for path in matches if split in map(parse_split, self._below(path)[:-1])]
         return in_split if has_own_folder or (split and in_split) else matches
 
-    @cached_property
-    def _split_folders(self) -> set[str]:
-        folders = subfolders(self._search_below) if self._search_below else []
-        return {parse_split(folder.name) for folder in folders}
+    def _by_ending(self, written: str) -> list[Path]:
+        """For paths from another computer, or from another folder than the table's.
+
+        The ending that agrees must tell the cell from all others in the table.
+        """
+        parts, is_absolute = _parts(written), re.match(r"/|\w+:", written)
+        for start in range(len(parts)):
+            if self._endings_in_table[parts[start:]] > 1 and start:
+                break
+            if not (matches := self._everything.get(parts[start:])):
+                continue
+            if not start:
+                return matches
+            if whole := [path for path in matches if len(self._below(path)) == len(parts) - start]:
+                return whole
+            # The folders differ. If the cell's own is here too, or is a split, this is a namesake.
+            is_namesake = parts[start - 1] in self._folder_names or parse_split(parts[start - 1])
+            return matches if is_absolute and not is_namesake else []
+        return []
+
+    def _below(self, path: Path) -> Ending:
+        return path.parts[len(self._root.parts) :]
 
     def _listing(self, folder: Path) -> Index:
         if folder not in self._listings:
             files = sorted(folder.iterdir()) if os.path.isdir(folder) else []
-            self._listings[folder] = _index(f for f in files if f.suffix.casefold() in SUFFIXES)
+            images = (file for file in files if file.suffix.casefold() in SUFFIXES)
+            self._listings[folder] = _index((file, ()) for file in images)
         return self._listings[folder]
 
     @cached_property
     def _everything(self) -> Index:
-        return _index(find_images(self._search_below).images if self._search_below else [])
+        images = find_images(self._root).images
+        return _index((path, _parts("/".join(self._below(path)[:-1]))) for path in images)
+
+    @cached_property
+    def _folder_names(self) -> set[str]:
+        return {part for ending in self._everything for part in ending[:-1]}
+
+    @cached_property
+    def _split_folders(self) -> set[str]:
+        return {parse_split(folder.name) for folder in subfolders(self._root)}
+
+    @cached_property
+    def _endings_in_table(self) -> Counter[Ending]:
+        paths = {_parts(_with_slashes(cell)) for cell in self._cells}
+        return Counter(parts[start:] for parts in paths for start in range(len(parts)))
 
 
-def _index(files: Iterable[Path]) -> Index:
+def _index(files: Iterable[tuple[Path, Ending]]) -> Index:
+    """Each file, given with its folders, under every ending of its path."""
     index = defaultdict(list)
-    for path in files:
-        for key in {_key(path.name), _key(path.stem)}:
-            index[key].append(path)
+    for path, folders in files:
+        names = {_parts(path.name), _parts(path.stem)}
+        endings = {folders[start:] + name for name in names for start in range(len(folders) + 1)}
+        for ending in endings | {_as_number(path.stem)} - {()}:
+            index[ending].append(path)
     return index
 
 
-def _key(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+def _with_slashes(cell: str) -> str:
+    """Without the quotes that Windows puts around a copied path."""
+    return cell.strip('"').replace("\\", "/")
+
+
+def _parts(path: str) -> Ending:
+    return tuple(filter(None, unicodedata.normalize("NFC", path).casefold().split("/")))
+
+
+def _as_number(name: str) -> Ending:
+    """Equal for `007`, `7` and `7.0`, since a spreadsheet keeps no zeros. No path has this key."""
+    return ("", match[1]) if (match := re.fullmatch(r"0*(\d+)([.,]0+)?", name)) else ()

@@ -9,28 +9,34 @@ from pathlib import Path
 from typing import NamedTuple
 
 from retifuse.datasets import headings
-from retifuse.datasets.cells import Cells, Grid, clean, sheets_of, text_of, under_each_separator
-from retifuse.datasets.dataset import parse_split
+from retifuse.datasets.both_eyes import eye_in, split_eye
+from retifuse.datasets.cells import Cells, Table, clean, text_of
+from retifuse.datasets.dataset import list_some, parse_split
+from retifuse.datasets.dates import UnclearDateError, parse_dates
+from retifuse.datasets.header import find_header
 from retifuse.datasets.headings import NONE, Places, WantedColumns
 from retifuse.errors import RetifuseError
+from retifuse.images.formats import SUFFIXES
 from retifuse.images.names import identify
-from retifuse.images.scan import parse_patient
+from retifuse.images.scan import parse_patient, patient_key
 from retifuse.progress import log
 from retifuse.tasks import name_key
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
-NO_VALUE = re.compile(r"|n/?a|nan|null|-?inf(inity)?|[-?]+|#(n/a|.*[!?])", re.IGNORECASE)
+NO_VALUE = re.compile(
+    r"|n/?a|n\.a\.|<na>|nan|nat|null|\\n|-?inf(inity)?|[-?]+|#(n/a|.*[!?])", re.IGNORECASE
+)
 _SCIENTIFIC = re.compile(r"\d([.,](?P<digits>\d+))?e\+(?P<power>\d\d?)", re.IGNORECASE)
 _DITTO = re.compile(r"[\"“”„〃^]|''|-\"-|ditto|(same )?as above", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    number: int  # as a spreadsheet shows it
+    number: int  # as a spreadsheet shows it; in a DataFrame, from 0
     image: str
     label: str = ""
     patient: str = ""
     eye: str = ""
+    date: str = ""
     split: str = ""
     source: str = ""
     targets: dict[str, str] = field(default_factory=dict)  # of further tasks and masks
@@ -45,33 +51,74 @@ class LabelTable(NamedTuple):
     label_heading: str = ""
 
 
-class NoHeaderError(RetifuseError):
-    """The file has no image and label columns."""
-
-
-def read_table(path: Path, columns: WantedColumns) -> LabelTable:
-    cells, at = _find_table(path, columns)
-    body, rows, readings = cells[at + 1 :], [], headings.readings(cells[at], columns)
-    for eye, header in readings.items():
-        places = _checked_places(path, header, body, columns)
-        further = [_other_column(path, header, heading) for heading in columns.others]
-        targets = headings.target_places(header, columns)
-        own = list(_rows(path, body, at + 2, places, targets, further, len(header)))
-        _check_patients(path, header, body, places, own, columns)
+def read_table(table: Table, columns: WantedColumns) -> LabelTable:
+    """Eyes come as `left` or `right`, and dates as YYYYMMDD. All else is as it is written."""
+    found = find_header(table, columns)
+    rows, label_heading, date_heading = [], "", ""
+    for eye, header in found.by_eye.items():
+        places = _checked_places(table, header, found.body, columns)
+        further = [_other_column(table, header, heading) for heading in columns.others]
+        targets = _target_places(table, header, found.body, columns)
+        own = list(_rows(found.body, found.first_number, header, places, targets, further))
+        _check_patients(table, header, found.body, places, own, columns)
         if any(columns.by_role().values()) or any(
-            name_key(header[p]) != role for role, p in places.items()
+            name_key(header[at]) != role for role, at in places.items()
         ):
-            taken = ", ".join(f"{role} from {cells[at][p]!r}" for role, p in places.items())
-            log.info("%s: %s", path, taken)
+            taken = ", ".join(f"{role} from {found.header[at]!r}" for role, at in places.items())
+            log.info("%s: %s", table, taken)
         rows += [replace(row, eye=eye) for row in own] if eye else own
-    label_heading = header[places["label"]] if "label" in places else ""
-    return LabelTable(rows if "" in readings else _of_both_eyes(rows), cells[at], label_heading)
+        label_heading, date_heading = (
+            found.header[places[role]] if role in places else "" for role in ("label", "date")
+        )
+    rows = _with_eyes(table, rows) if "" in found.by_eye else _of_both_eyes(rows)
+    return LabelTable(_with_dates(table, rows, date_heading), found.header, label_heading)
 
 
-def _other_column(path: Path, header: list[str], heading: str) -> int:
+def _other_column(table: Table, header: list[str], heading: str) -> int:
     """Without a column of its own, `source` is the data set's name."""
     is_implied = name_key(heading) == "source" and "source" not in map(name_key, header)
-    return len(header) if is_implied else _column(path, header, heading)
+    return len(header) if is_implied else _column(table, header, heading)
+
+
+def _target_places(table: Table, header: list[str], body: Cells, columns: WantedColumns) -> Places:
+    """A column such as `mask_used` that was not asked for counts only if it names pictures."""
+    wanted = headings.target_headings(header, columns)
+    places = {target: _column(table, header, heading) for target, heading in wanted.items()}
+    return {
+        target: at
+        for target, at in places.items()
+        if target in columns.targets
+        or any(_cell(line, at).casefold().endswith(tuple(SUFFIXES)) for line in body)
+    }
+
+
+def _with_eyes(table: Table, rows: list[Row]) -> list[Row]:
+    eyes = {cell: eye_in(cell) for cell in dict.fromkeys(row.eye for row in rows)}
+    if unknown := [repr(c) for c, eye in eyes.items() if not (eye or NO_VALUE.fullmatch(c))]:
+        log.warning("%s: %s is no eye. Write right or left.", table, list_some(unknown, 3))
+    return [row if row.eye == eyes[row.eye] else replace(row, eye=eyes[row.eye]) for row in rows]
+
+
+def _with_dates(table: Table, rows: list[Row], heading: str) -> list[Row]:
+    """Unclear dates stop the work only if they would have to tell a patient's visits apart."""
+    if not heading:
+        return rows
+    dated = [row for row in rows if parse_patient(row.date) and not NO_VALUE.fullmatch(row.date)]
+    try:
+        dates = parse_dates(dict.fromkeys(row.date for row in dated), heading)
+    except UnclearDateError as error:
+        number = next(row.number for row in dated if row.date == error.cell)
+        message = (
+            f"{table} row {number}: {error}. Write dates as 2024-01-31, or state their order in "
+            "the heading, as in 'date (dd/mm/yyyy)'."
+        )
+        visits = {(patient_key(r.patient or identify(r.image).patient), r.date) for r in dated}
+        patients = [patient for patient, _ in visits if patient]
+        if len(set(patients)) < len(patients):
+            raise RetifuseError(message) from error
+        log.warning("%s The dates are not used.", message)
+        dates = {}
+    return [replace(row, date=dates.get(row.date, "")) for row in rows]
 
 
 def _of_both_eyes(rows: list[Row]) -> list[Row]:
@@ -91,37 +138,16 @@ def read_name_grade_lines(path: Path) -> list[Row]:
     return rows
 
 
-def _find_table(path: Path, columns: WantedColumns) -> tuple[Cells, int]:
-    """The cells and the header's place: on the one sheet, or under the separator, that has one."""
-    if path.suffix.casefold() in (".xls", ".ods"):
-        raise NoHeaderError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
-    is_workbook = path.suffix.casefold() == ".xlsx"
-    grids = sheets_of(path) if is_workbook else under_each_separator(path)
-    found: dict[str, int] = {}
-    for name, grid in grids.items():
-        for at, line in enumerate(grid.top):
-            if headings.readings(line, columns):
-                found[name] = at
-                break
-    if not found:
-        raise _no_header(path, list(grids.values()), columns)
-    if is_workbook and len(found) > 1:
-        raise RetifuseError(
-            f"{path} has labels on several sheets ({', '.join(found)}). "
-            "Put them on one, with a split column if you need it."
-        )
-    name = next(iter(found))
-    return grids[name].read(), found[name]
-
-
-def _checked_places(path: Path, header: list[str], body: Cells, columns: WantedColumns) -> Places:
+def _checked_places(table: Table, header: list[str], body: Cells, columns: WantedColumns) -> Places:
     places = headings.find_places(header, columns)
     for role, heading in columns.by_role().items():
         if heading or role in places:
-            _column(path, header, heading or header[places[role]])
-    if not columns.label and (rivals := headings.label_rivals(header, columns)):
+            _column(table, header, heading or header[places[role]])
+    rivals = [cell for cell in header if headings.is_label_choice(split_eye(cell)[1], columns)]
+    if len(rivals) > 1 and not headings.places_of(header, columns.label_choices[0]):
         raise RetifuseError(
-            f"{path}: the labels could be in {' or '.join(rivals)}. Choose with --label-column."
+            f"{table}: the labels could be in {' or '.join(map(repr, rivals))}. "
+            "Choose with --label-column."
         )
     at = places.get("split")
     is_doubtful = at is not None and not columns.split and name_key(header[at]) != "split"
@@ -131,22 +157,19 @@ def _checked_places(path: Path, header: list[str], body: Cells, columns: WantedC
 
 
 def _rows(
-    path: Path,
     body: Cells,
     first: int,
+    header: Sequence[str],
     places: Places,
     targets: Places,
     further: Sequence[int],
-    width: int,
 ) -> Iterator[Row]:
     above: dict[str, str] = {}
     for number, line in enumerate(body, first):
+        if not line:
+            continue
         values = {role: _cell(line, at) for role, at in places.items()}
         others = tuple(_cell(line, at) for at in further)
-        if "\ufffd" in "".join([*values.values(), *others]):
-            raise RetifuseError(
-                f'{path} row {number} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.'
-            )
         if any(values.values()):
             dittos = [role for role in above if _is_ditto(role, values[role])]
             above = values | {role: above[role] for role in dittos}
@@ -154,7 +177,9 @@ def _rows(
             assessed = {
                 target: cell for target, cell in cells.items() if not NO_VALUE.fullmatch(cell)
             }
-            yield Row(number, **above, targets=assessed, others=others, overflows=any(line[width:]))
+            yield Row(
+                number, **above, targets=assessed, others=others, overflows=any(line[len(header) :])
+            )
 
 
 def _is_ditto(role: str, cell: str) -> bool:
@@ -163,7 +188,7 @@ def _is_ditto(role: str, cell: str) -> bool:
 
 
 def _check_patients(
-    path: Path,
+    table: Table,
     header: list[str],
     body: Cells,
     places: Places,
@@ -179,16 +204,16 @@ def _check_patients(
         is_once_each = len({rows[at].patient for at in filled}) == len(filled)
         if is_once_each and len(followed) >= max(3, 0.6 * len(filled)) and filled[0] == 0:
             raise RetifuseError(
-                f"{path} seems to give each patient's id on their first row alone: row "
+                f"{table} seems to give each patient's id on their first row alone: row "
                 f"{rows[followed[0]].number} and others have none. Fill the ids down, and write "
                 "`unknown` where there is none."
             )
         return
-    for at, heading in enumerate(header):
+    for at, heading in enumerate(header if columns.label != NONE else ()):
         values = (_cell(line, at) for line in body)
         if at not in places.values() and headings.may_name_patients(heading, values):
             raise RetifuseError(
-                f"{path}: the column {heading!r} may tell which images are of one patient. If it "
+                f"{table}: the column {heading!r} may tell which images are of one patient. If it "
                 f'does, say --patient-column "{heading}"; if none does, --patient-column none.'
             )
 
@@ -197,36 +222,17 @@ def _cell(line: list[str], at: int) -> str:
     return line[at] if at < len(line) else ""
 
 
-def _column(path: Path, header: list[str], heading: str) -> int:
-    keys, key = [name_key(cell) for cell in header], name_key(clean(heading))
-    if keys.count(key) > 1:
+def _column(table: Table, header: list[str], heading: str) -> int:
+    found = headings.places_of(header, clean(heading))
+    if len(found) > 1:
         raise RetifuseError(
-            f"{path} has two columns {heading!r}. Rename one; or, if they are the two eyes', head "
+            f"{table} has two columns {heading!r}. Rename one; or, if they are the two eyes', head "
             f"them 'right {heading}' and 'left {heading}'."
         )
-    if key not in keys:
-        raise RetifuseError(
-            f"{path} has no column {heading!r}. Its columns are: {', '.join(header)}."
-        )
-    return keys.index(key)
-
-
-def _no_header(path: Path, grids: Sequence[Grid], columns: WantedColumns) -> NoHeaderError:
-    lines = (list(filter(None, line)) for grid in grids for line in grid.top)
-    likeliest = max(
-        lines, key=lambda line: (len(headings.find_places(line, columns)), len(line)), default=[]
-    )
-    if not likeliest:
-        return NoHeaderError(f"{path} is empty. Export the table again.")
-    if re.search("[\0\ufffd]", "".join(likeliest)):
-        return NoHeaderError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.')
-    found = headings.find_places(likeliest, columns)
-    lacking = [role for role in ("image", "label") if role not in found]
-    names = " and ".join(repr(getattr(columns, role) or role) for role in lacking)
-    return NoHeaderError(
-        f"{path} has no header with {names}; found: {', '.join(likeliest)[:200]}. Rename a "
-        f"column, or name it with {' and '.join(f'--{role}-column' for role in lacking)}."
-    )
+    if not found:
+        known = ", ".join(filter(None, header))
+        raise RetifuseError(f"{table} has no column {heading!r}. Its columns are: {known}.")
+    return found[0]
 
 
 def patient_id(cell: str) -> str:

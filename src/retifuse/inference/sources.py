@@ -1,8 +1,9 @@
-"""From what a user gives to cases and their sources."""
+"""From the files, folders, tables and arrays that a user gives, to cases and their sources."""
 
 import os
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import cast
@@ -10,13 +11,18 @@ from typing import cast
 import numpy as np
 from PIL import Image
 
+from retifuse.datasets.cells import TABLE_SUFFIXES, DataFrame, Table, is_dataframe
 from retifuse.datasets.dataset import Case
+from retifuse.datasets.from_tables import listed_cases
+from retifuse.datasets.header import NoHeaderError
 from retifuse.errors import RetifuseError
+from retifuse.files import StrPath
 from retifuse.images.discovery import Found, walk_images
-from retifuse.images.names import compile_pattern, identify
+from retifuse.images.names import PathIdentity, compile_pattern, identify
 from retifuse.images.reader import Source
 from retifuse.progress import log
 
+Inputs = Source | DataFrame | Iterable[Source | DataFrame]
 Named = tuple[Case, Source]
 
 
@@ -26,21 +32,23 @@ class Sources:
     Their paths are kept compressed, so that a million files take a few megabytes.
     """
 
-    def __init__(self, inputs: Source | Iterable[Source], name_pattern: str | None = None) -> None:
+    def __init__(self, inputs: Inputs, name_pattern: str | None = None) -> None:
         is_one = isinstance(inputs, str | os.PathLike | np.ndarray | Image.Image)
-        given = cast(list[Source], [inputs] if is_one else list(cast(Iterable[Source], inputs)))
+        given = [inputs] if is_one or is_dataframe(inputs) else list(cast(Iterable[Source], inputs))
         self._parts: list[Named | bytes] = []
         self._count, self._pattern = 0, compile_pattern(name_pattern) if name_pattern else None
         for index, source in enumerate(given):
-            if not isinstance(source, str | os.PathLike):
-                self._add((Case(name=f"<image {index}>"), source), 1)
+            if is_dataframe(source):
+                self._add_table(Table(Path("DataFrame"), source))
+            elif not isinstance(source, str | os.PathLike):
+                self._add((Case(name=f"<image {index}>"), cast(Source, source)), 1)
             elif os.path.isdir(source):
                 self._add_folder(Path(source))
             else:
-                self._add((self._case(os.fspath(source)), source), 1)
+                self._add_file(source, is_alone=len(given) == 1)
         if given and not self._count:
-            folders = ", ".join(map(str, given))
-            raise RetifuseError(f"No images in {folders}. Name image files, or a folder of them.")
+            names = ", ".join("DataFrame" if is_dataframe(one) else str(one) for one in given)
+            raise RetifuseError(f"No images in {names}. Name image files, a folder or a table.")
 
     def __len__(self) -> int:
         return self._count
@@ -65,6 +73,24 @@ class Sources:
     def _add(self, part: Named | bytes, count: int) -> None:
         self._parts.append(part)
         self._count += count
+
+    def _add_file(self, source: StrPath, *, is_alone: bool) -> None:
+        """Notes, or a stray table among images, get an `error` row like any other non-image."""
+        path = Path(source)
+        if (suffix := path.suffix.casefold()) in TABLE_SUFFIXES and os.path.isfile(path):
+            try:
+                return self._add_table(Table(path))
+            except NoHeaderError:
+                if is_alone and suffix != ".txt":
+                    raise
+        return self._add((self._case(os.fspath(source)), source), 1)
+
+    def _add_table(self, table: Table) -> None:
+        """What a row leaves empty may come from the name pattern."""
+        for case in listed_cases(table):
+            named = self._case(case.name)
+            known = {key: getattr(case, key) or getattr(named, key) for key in PathIdentity._fields}
+            self._add((replace(case, **known), case.name), 1)
 
     def _add_folder(self, folder: Path) -> None:
         found = Found()
