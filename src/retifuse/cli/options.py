@@ -105,8 +105,11 @@ def reads_labels(
     patient_column: _OptionalColumn = None,
     eye_column: _OptionalColumn = None,
     split_column: _OptionalColumn = None,
+    date_column: _OptionalColumn = None,
 ) -> dict[str, Any]:
-    columns = retifuse.Columns(image_column, label_column, patient_column, eye_column, split_column)
+    columns = retifuse.Columns(
+        image_column, label_column, patient_column, eye_column, split_column, date=date_column
+    )
     return {
         "class_map": parse_pairs("--map", class_map),
         "classes": [name.strip() for name in classes.split(",")] if classes else (),

@@ -49,7 +49,7 @@ def compare(
     *,
     recipe: StrPath,
     against: Sequence[str] = (),
-    external: StrPath | None = None,
+    external: Data | None = None,
     external_map: Mapping[str, str] | None = None,
     seeds: int = 1,
     tune: bool = False,
@@ -80,7 +80,7 @@ def compare(
     if not tune and (masks := segmentation_task(tasks)):
         log.warning("The task %s is left out; --tune compares with and without it.", masks.name)
         experiment.dataset = replace(experiment.dataset, tasks=classification_tasks(tasks))
-    other = ExternalSet(external, tasks[0], external_map or {}) if external else None
+    other = None if external is None else ExternalSet(external, tasks[0], external_map or {})
     pool = stream_pool(plan, [against] if isinstance(against, str) else against)
     digests = [experiment.identity, *([digest_data(other.dataset.cases)] if other else [])]
     mapping = [sorted(external_map.items())] if external_map else []

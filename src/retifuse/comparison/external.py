@@ -13,12 +13,11 @@ from retifuse.datasets.duplicates import copy_groups
 from retifuse.datasets.groups import inseparable_groups
 from retifuse.datasets.header import NoHeaderError
 from retifuse.datasets.labels import ClassMap
-from retifuse.datasets.loader import load_dataset
+from retifuse.datasets.loader import Data, load_dataset
 from retifuse.datasets.split_record import SplitRecord
 from retifuse.errors import RetifuseError
 from retifuse.evaluation.selection import choose_split
 from retifuse.evaluation.truth import in_model_classes, merge_classes
-from retifuse.files import StrPath
 from retifuse.images.preprocess import Preprocessing
 from retifuse.models.provenance import TrainingProvenance
 from retifuse.tasks import Task
@@ -29,7 +28,7 @@ from retifuse.training.run import IMAGE_CACHE
 class ExternalSet:
     """Its test split if it has one, else all of it."""
 
-    def __init__(self, data: StrPath, task: Task, pairs: Mapping[str, str]) -> None:
+    def __init__(self, data: Data, task: Task, pairs: Mapping[str, str]) -> None:
         class_map = ClassMap(pairs, "--external-map")
         try:
             dataset = load_dataset(data, None, [task])
