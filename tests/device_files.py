@@ -2,6 +2,7 @@
 
 import io
 import struct
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -99,3 +100,41 @@ def write_e2e(path, series, patient="P-007"):
     version = struct.pack("<12sI20x", b"CMDb", 100)
     path.write_bytes(version + directory(b"MDbMDir") + directory(b"MDbDir") + index + body)
     return path
+
+
+def _scrambled(at):
+    """A name that does not sort in the order of the slices."""
+    return f"{zlib.crc32(str(at).encode()):08X}"
+
+
+def write_series(folder, frames, series="1.2.3", start=1, **attributes):
+    """A DICOM file for each B-scan."""
+    paths = []
+    for number, frame in enumerate(frames, start):
+        dataset = dicom(frame, TOMOGRAPHY, PatientID="7", SeriesInstanceUID=series, **attributes)
+        dataset.InstanceNumber = number
+        paths.append(write_dicom(folder / _scrambled((series, number)), dataset))
+    return paths
+
+
+def write_xml(folder, series):
+    """Heidelberg's XML export. `series` holds an eye, a scan type and frames for each."""
+    folder.mkdir(parents=True, exist_ok=True)
+    parts = []
+    for eye, kind, frames in series:
+        parts.append(f"<Series><Type>{kind}</Type><Laterality>{eye}</Laterality>")
+        for at, frame in enumerate([np.full((64, 64), 90, np.uint8), *frames]):
+            name = _scrambled((eye, kind, at)) + ".tif"
+            Image.fromarray(frame).convert("RGB").save(folder / name)
+            parts.append(
+                f"<Image><ImageType><Type>{'OCT' if at else 'LOCALIZER'}</Type></ImageType>"
+                f"<ImageData><ExamURL>file:///C:\\XMLDATA\\{name}</ExamURL></ImageData></Image>"
+            )
+        parts.append("</Series>")
+    (folder / "export.xml").write_text(
+        '<?xml version="1.0"?>\n<HEDX><BODY><Patient><ID>1</ID><PatientID>Ü7</PatientID><Study>'
+        "<StudyDate><Date><Year>2026</Year><Month>3</Month><Day>1</Day></Date></StudyDate>"
+        f"{''.join(parts)}</Study></Patient></BODY></HEDX>",
+        encoding="cp1252",
+    )
+    return folder / "export.xml"

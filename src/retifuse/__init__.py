@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from retifuse.datasets.headings import Columns
     from retifuse.evaluation.evaluating import Evaluation, evaluate
     from retifuse.inference.aggregation import sum_up
-    from retifuse.inference.job import predict
+    from retifuse.inference.embedding import Embeddings
+    from retifuse.inference.job import embed, predict
     from retifuse.inference.loading import Model, load
     from retifuse.inference.predictions import Prediction
+    from retifuse.inference.results import Predictions
     from retifuse.models.folder import info
     from retifuse.serving.server import serve
     from retifuse.training.pipeline import train
@@ -31,13 +33,16 @@ if TYPE_CHECKING:
 __all__ = [
     "Audit",
     "Columns",
+    "Embeddings",
     "Evaluation",
     "Model",
     "Prediction",
+    "Predictions",
     "RetifuseError",
     "audit",
     "calibrate",
     "compare",
+    "embed",
     "evaluate",
     "info",
     "load",
@@ -55,7 +60,9 @@ _HOMES = {
     "models.folder": ("info",),
     "inference.aggregation": ("sum_up",),
     "inference.loading": ("Model", "load"),
-    "inference.job": ("predict",),
+    "inference.job": ("embed", "predict"),
+    "inference.embedding": ("Embeddings",),
+    "inference.results": ("Predictions",),
     "serving.server": ("serve",),
     "training.pipeline": ("train",),
     "comparison.comparing": ("compare",),

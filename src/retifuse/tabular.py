@@ -12,6 +12,11 @@ Library = Literal["pandas", "polars"]
 
 
 def to_dataframe(rows: Rows, library: Library = "pandas", columns: Sequence[str] = ()) -> Any:
+    names = columns or _columns(rows)
+    return from_columns({name: [row.get(name) for row in rows] for name in names}, library)
+
+
+def from_columns(values: Mapping[str, object], library: Library) -> Any:
     """A DataFrame of that library, which is imported only now."""
     if library not in ("pandas", "polars"):
         raise RetifuseError(f"The library is {library!r}. Choose from: pandas, polars.")
@@ -19,7 +24,6 @@ def to_dataframe(rows: Rows, library: Library = "pandas", columns: Sequence[str]
         module = importlib.import_module(library)
     except ModuleNotFoundError as error:
         raise RetifuseError(f"A DataFrame needs {library}. Run: pip install {library}") from error
-    values = {name: [row.get(name) for row in rows] for name in columns or _columns(rows)}
     if library == "pandas":
         return module.DataFrame(values)
     return module.DataFrame(values, strict=False)  # numbers among text become text

@@ -3,6 +3,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from device_files import dicom, write_dicom
+from drawing import fundus
 
 from retifuse.errors import UnreadableImageError
 from retifuse.images.discovery import LESIONS_SUFFIX, find_images, subfolders
@@ -54,3 +56,10 @@ def test_lesion_outputs_are_passed_over(tmp_path):
     for name in inputs + outputs:
         (tmp_path / name).touch()
     assert names_in(tmp_path) == inputs
+
+
+def test_a_failed_copy_among_dicom_files_is_not_passed_over(tmp_path):
+    write_dicom(tmp_path / "disc" / "IM1", dicom(fundus()))
+    for name, size in (("disc/IM2", 0), ("disc/IM3", 84), ("disc/LOCKFILE", 0), ("done", 0)):
+        (tmp_path / name).write_bytes(bytes(size))
+    assert [path.name for path in find_images(tmp_path).images] == ["IM1", "IM2", "IM3"]

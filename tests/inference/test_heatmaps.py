@@ -8,10 +8,13 @@ import pytest
 from device_files import TOMOGRAPHY, dicom, write_dicom
 from drawing import bscan, fundus, save
 from PIL import Image
-from retifuse.inference.heatmaps import explain
 
 import retifuse
 from retifuse.images.preprocess import Preprocessing, prepare_picture
+from retifuse.inference import predictor
+from retifuse.inference.overlays import explain
+from retifuse.models.runtime import Runtime
+from retifuse.presets import OCT_CLASSES, binary_task
 
 
 def test_the_map_lies_on_the_lesion(oct_model):
@@ -52,24 +55,117 @@ def test_each_labelled_picture_gets_its_own_overlay_in_its_own_shape(oct_run, sh
     assert len(retifuse.load(oct_run).predict(tmp_path)) == len(paths)  # overlays are no input
 
 
-def test_a_fused_model_shows_each_stream_and_a_blind_one_has_no_share(
-    oct_data, tiny_recipe, tmp_path, monkeypatch
-):
-    from retifuse.training import pipeline
-
-    def with_a_blind_stream(*arguments, build=pipeline.build_network):
-        network = build(*arguments)
-        network.streams[1].backbone.embed.weight.requires_grad_(False).zero_()
-        return network
-
-    monkeypatch.setattr(pipeline, "build_network", with_a_blind_stream)
-    small = {"patch": 8, "width": 16, "depth": 1, "heads": 2, "head_width": 8, "mlp": [32]}
-    overrides = {"streams": 2 * [{"backbone": "small-vit", "vit": small}], "training.epochs": 15}
-    run = retifuse.train(oct_data, tmp_path / "run", recipe=tiny_recipe, overrides=overrides)
-    model, scan = retifuse.load(run), bscan(5, "CNV")
-    (_, seeing, seen), (_, blind, unseen) = explain(model, scan, "CNV").streams
+def test_a_fused_model_shows_each_stream_and_a_blind_one_has_no_share(fused_model, tmp_path):
+    model, scan = retifuse.load(fused_model), with_spot(bscan(), 60)
+    (_, seeing, seen), (_, blind, unseen) = explain(model, scan, "DME").streams
     assert (seeing, blind) == pytest.approx((1, 0), abs=1e-3)
     assert (seen.max(), unseen.max()) == pytest.approx((1, 0), abs=0.1)
     (row,) = model.predict(scan, heatmaps=tmp_path)
-    assert row.stream_shares.startswith("small-vit ")
+    assert row.stream_shares == "small-vit 1.00; small-vit 0.00"
     assert (tmp_path / "image 0.streams.png").is_file()
+
+
+def test_the_export_gives_each_streams_own_logits():
+    torch = pytest.importorskip("torch", reason="needs the train extra")
+    from retifuse.networks import network, specs, streams
+    from retifuse.training.export import _Exported
+
+    spec = specs.StreamSpec(backbone="test_resnet", pretrained=False)
+    seeing, blind = (streams.Stream(spec, (32, 32), None) for _ in range(2))
+    next(blind.parameters()).data.zero_()
+    built = network.Network([seeing, blind], specs.FusionSpec(), specs.HeadSpec(), [OCT_CLASSES])
+    images = torch.randint(255, (3, 32, 32, 1), dtype=torch.uint8)
+    images[0] = 0
+    logits, *_, alone = _Exported(built.eval(), images)(images)
+    assert torch.allclose(alone[:, 0], logits, atol=1e-5)
+    assert torch.allclose(alone[:, 1], logits.mean(0), atol=1e-5)
+    assert not torch.allclose(logits[0], logits[1], atol=1e-4)
+
+
+def with_spot(scan, column):
+    return cv2.circle(scan.copy(), (column, 80), 9, 255, -1)
+
+
+@pytest.mark.parametrize("column", [40, 150])
+def test_a_class_activation_map_shows_the_task_that_refers(mapping_model, column):
+    model, scan = retifuse.load(mapping_model), with_spot(bscan(), column)
+    (row,) = model.predict(scan)
+    assert (row.label, row.action) == ("NORMAL", "refer")
+    assert cv2.minMaxLoc(explain(model, scan, row.label).values)[3] == pytest.approx(
+        (column, 80), abs=9
+    )
+    assert explain(model, bscan(), "NORMAL").values.max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("backbone", "hidden", "has_maps"),
+    [
+        ("test_convnext", (), True),
+        ("test_resnet", (), True),
+        ("test_resnet", (8,), False),
+        ("mobilenetv3_small_050", (), False),
+    ],
+)
+def test_class_activation_maps_are_offered_only_where_they_are_exact(backbone, hidden, has_maps):
+    torch = pytest.importorskip("torch", reason="needs the train extra")
+    from retifuse.networks import activation_maps, network, specs, streams
+
+    torch.manual_seed(0)
+    stream = streams.Stream(specs.StreamSpec(backbone=backbone, pretrained=False), (64, 96), None)
+    tasks, head = [OCT_CLASSES, binary_task("other")], specs.HeadSpec(hidden=hidden)
+    built = network.Network([stream], specs.FusionSpec(), head, tasks).eval()
+    first, second = torch.randint(255, (2, 2, 64, 96, 1), dtype=torch.uint8)
+    assert activation_maps.has_class_maps(built, first) == has_maps
+    if has_maps:
+        maps = activation_maps.with_class_maps(built, second)[-1]
+        assert torch.allclose(maps.mean((2, 3)), torch.cat(built(second).logits, 1), atol=1e-4)
+
+
+def test_lesions_are_counted_and_drawn_where_they_are(lesion_model, shell, tmp_path):
+    photo, places = (
+        np.pad(fundus(), ((0, 40), (90, 0), (0, 0))),
+        [(200, 80), (230, 170), (170, 130)],
+    )
+    for place in places:
+        cv2.circle(photo, place, 7, (250, 235, 110), -1)
+    save(tmp_path / "in" / "a.png", photo)
+    save(tmp_path / "in" / "black.png", 0 * photo)
+    result = shell(
+        "predict", tmp_path / "in", "--model", lesion_model, "--lesions", tmp_path / "in"
+    )
+    rows = csv.DictReader(io.StringIO(result.out))
+    assert [row["n_hard_exudates"] for row in rows] == ["3", ""]
+    values = np.asarray(Image.open(tmp_path / "in" / "a.png.hard_exudates.png"))
+    assert (values.shape, values.max()) == (photo.shape[:2], 255)
+    centres = cv2.connectedComponentsWithStats((values > 127).astype(np.uint8))[3][1:]
+    np.testing.assert_allclose(sorted(centres.tolist()), sorted(places), atol=1)
+    changed = (np.asarray(Image.open(tmp_path / "in" / "a.png.lesions.png")) != photo).any(axis=2)
+    for x, y in places:  # a line goes around each, and leaves the lesion itself as it is
+        assert changed[y, x + 7 : x + 14].any()
+        assert not changed[y - 3 : y + 4, x - 3 : x + 4].any()
+    assert changed[:14, :80].any()  # the legend
+    assert len(retifuse.load(lesion_model).predict(tmp_path / "in")) == 2
+
+
+def test_lesions_need_a_model_that_outlines_them(oct_model, tmp_path):
+    with pytest.raises(retifuse.RetifuseError, match="outlines no lesions"):
+        oct_model.predict(bscan(), lesions=tmp_path)
+
+
+def test_overlays_cost_no_second_decoding_or_pass(
+    lesion_model, mapping_model, tmp_path, monkeypatch
+):
+    calls = []
+    for owner, name in ((predictor, "read_scans"), (Runtime, "run")):
+
+        def counted(*arguments, name=name, real=getattr(owner, name), **options):  # noqa: B008
+            calls.append(name)
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, counted)
+    paths = [save(tmp_path / "a.jpg", fundus(1, 3)), save(tmp_path / "b.png", bscan())]
+    models = retifuse.load(lesion_model, mapping_model)
+    rows = models.predict(paths, heatmaps=tmp_path / "maps", lesions=tmp_path / "maps")
+    assert sorted(calls) == [*2 * ["read_scans"], *2 * ["run"]]
+    assert [row.probabilities for row in rows] == [r.probabilities for r in models.predict(paths)]
+    assert len(list((tmp_path / "maps").iterdir())) == 4

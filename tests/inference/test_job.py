@@ -2,14 +2,16 @@ import csv
 import json
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
+from device_files import write_series
 from drawing import OCT_CLASSES, bscan, save
 from servers import wait_for
 
 import retifuse
-from retifuse.inference import heatmaps
-from retifuse.models.classifier import Model
+from retifuse.inference import overlay_writer
+from retifuse.inference.predictor import Predictor
 
 
 @pytest.fixture
@@ -27,8 +29,9 @@ def rows_of(path):
 def test_it_goes_on_where_it_stopped_but_not_past_a_changed_file(
     oct_run, scans, tmp_path, monkeypatch
 ):
-    output, named, seen = tmp_path / "out.jsonl", Model.predict_named, []
-    output.write_text("earlier results")
+    output, named, seen = tmp_path / "out.jsonl", Predictor.predict_cases, []
+    retifuse.predict(scans / "DME-0-00.png", output, models=[oct_run])
+    earlier = output.read_text()
 
     def watched(self, sources):
         for rows in named(self, sources):
@@ -37,10 +40,10 @@ def test_it_goes_on_where_it_stopped_but_not_past_a_changed_file(
                 raise KeyboardInterrupt
             yield rows
 
-    monkeypatch.setattr(Model, "predict_named", watched)
+    monkeypatch.setattr(Predictor, "predict_cases", watched)
     with pytest.raises(KeyboardInterrupt):
         retifuse.predict(scans, output, models=[oct_run])
-    assert output.read_text() == "earlier results"
+    assert output.read_text() == earlier
     save(scans / "DME-2-05.png", bscan(99, "NORMAL"))
     retifuse.predict(scans, output, models=[oct_run])
     assert seen[9:] == ["broken", "05", "06", "07", "08", "09", "10", "11"]
@@ -66,7 +69,7 @@ def test_a_real_kill_and_a_line_cut_short_lose_no_row(oct_run, scans, shell, tmp
 
 def test_a_resume_draws_only_the_heat_maps_that_are_missing(oct_run, scans, tmp_path, monkeypatch):
     options = {"models": [oct_run], "heatmaps": tmp_path / "maps"}
-    explain, drawn = heatmaps.explain, []
+    explain, drawn = overlay_writer.evidence_for, []
 
     def watched(*arguments):
         drawn.append(arguments)
@@ -74,7 +77,8 @@ def test_a_resume_draws_only_the_heat_maps_that_are_missing(oct_run, scans, tmp_
             raise KeyboardInterrupt
         return explain(*arguments)
 
-    monkeypatch.setattr(heatmaps, "explain", watched)
+    monkeypatch.setattr(overlay_writer, "evidence_for", watched)
+    monkeypatch.setattr(overlay_writer, "map_in_order", lambda work, items, ahead: map(work, items))
     with pytest.raises(KeyboardInterrupt):
         retifuse.predict(scans, tmp_path / "out.jsonl", **options)
     min((tmp_path / "maps").glob("*.png")).unlink()
@@ -82,6 +86,44 @@ def test_a_resume_draws_only_the_heat_maps_that_are_missing(oct_run, scans, tmp_
     paths = {row["heatmap"] for row in rows_of(tmp_path / "out.jsonl") if row["label"]}
     assert paths == set(map(str, (tmp_path / "maps").iterdir()))
     assert (len(paths), len(drawn)) == (12, 14)
+
+
+def test_a_series_that_a_kill_cut_in_two_gets_one_summary(oct_run, tmp_path, monkeypatch):
+    write_series(
+        tmp_path / "in", [bscan(at, "DME" if at in (2, 3) else "NORMAL") for at in range(6)]
+    )
+    output, whole = tmp_path / "out.jsonl", Predictor.predict_cases
+
+    def cut_short(self, sources):
+        yield from islice(whole(self, sources), 3)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictor, "predict_cases", cut_short)
+        with pytest.raises(KeyboardInterrupt):
+            retifuse.predict(tmp_path / "in", output, models=[oct_run])
+    retifuse.predict(tmp_path / "in", output, models=[oct_run])
+    assert [row["frame"] for row in rows_of(output)] == [1, 2, 3, 4, 5, 6, "all"]
+    assert rows_of(output)[-1]["reason"] == "DME on slices 3, 4 of 6"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"prompt": "mine"}'),
+        ("a.jsonl", '{"status": "done", "confidence": 1}'),
+        ("a.jsonl", "[1, 2]"),
+        ("a.jsonl", "no JSON"),
+        ("a.csv", "image,label"),
+        ("a.csv", "file,frame,status,label,confidence,truth"),
+        ("a.csv", "file,frame,status,label,confidence,reading"),
+    ],
+)
+def test_no_other_table_is_overwritten(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(retifuse.RetifuseError, match="would be lost"):
+        retifuse.predict("a.png", tmp_path / name)
+    assert (tmp_path / name).read_text() == content
 
 
 def test_routing_changes_no_answer(oct_run, tmp_path):
@@ -105,8 +147,10 @@ def test_an_answer_does_not_depend_on_its_batch(oct_model, scans):
 
 def test_ray_gives_the_rows_of_one_process(oct_run, scans, tmp_path):
     pytest.importorskip("ray", reason="needs the cluster extra")
+    write_series(scans, [bscan(at, "DME") for at in range(3)])
     arguments = ["predict", *3 * ["in"], "--model", oct_run, "-o"]
     for more in (["one.jsonl"], ["ray.jsonl", "--ray", "local"]):
         command = [sys.executable, "-m", "retifuse", *arguments, *more]
         assert subprocess.call(command, cwd=tmp_path, timeout=240) == 1
     assert rows_of(tmp_path / "ray.jsonl") == rows_of(tmp_path / "one.jsonl")
+    assert [row["frame"] for row in rows_of(tmp_path / "ray.jsonl")].count("all") == 3

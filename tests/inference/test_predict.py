@@ -5,13 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from device_files import PHOTO, TOMOGRAPHY, dicom, write_dicom, write_e2e
 from drawing import OCT_CLASSES, bscan, fundus, save
+from drawn_rows import with_case
 from PIL import Image
 from pydicom import uid
 
@@ -32,6 +31,7 @@ def test_a_folder_with_bad_files_gets_a_row_for_each(oct_run, shell, tmp_path):
     assert header == [
         *"file frame patient eye status label confidence reason".split(),
         *(f"p_{name}" for name in OCT_CLASSES),
+        *"action date model quality ood_score".split(),
     ]
     assert [tuple(row[4:6]) for row in rows] == [
         ("error", ""),
@@ -41,7 +41,7 @@ def test_a_folder_with_bad_files_gets_a_row_for_each(oct_run, shell, tmp_path):
         ("error", ""),
     ]
     assert "truncated" in rows[0][7]
-    assert sum(map(float, rows[1][8:])) == pytest.approx(1, abs=1e-5)
+    assert sum(map(float, rows[1][8:12])) == pytest.approx(1, abs=1e-5)
     assert "passed over 1 " in result.err
 
 
@@ -74,7 +74,7 @@ def test_files_arrays_and_pil_images_agree_alone_and_in_a_batch(oct_model, tmp_p
     [
         ("NORMAL NORMAL NORMAL", "ok", "NORMAL", "NORMAL on slices 1-3 of 3"),
         ("NORMAL DME DME DME NORMAL DME", "ok", "DME", "DME on slices 2-4, 6 of 6"),
-        ("NORMAL NORMAL CNV NORMAL", "uncertain", "CNV", "CNV on slice 3 of 4; a finding on a"),
+        ("NORMAL NORMAL CNV NORMAL", "uncertain", "CNV", "CNV on slice 3 of 4; with so few slices"),
         ("CNV DME DME NORMAL", "uncertain", "DME", "DME on slices 2, 3; CNV on slice 1 of 4"),
         ("DRUSEN DRUSEN DRUSEN CNV CNV", "ok", "CNV", "DRUSEN on slices 1-3; CNV on slices 4, 5"),
         ("NORMAL blank NORMAL", "uncertain", "NORMAL", "slice 2 could not be judged"),
@@ -107,7 +107,7 @@ def test_a_line_scan_beside_a_volume_counts_for_its_patient(oct_model, tmp_path)
     pytest.importorskip("eyepy", reason="needs the devices extra")
     series = [(b"R", [bscan(1), bscan(2)]), (b"L", [bscan(3, "CNV")])]
     rows = [
-        replace(row, patient="7")
+        with_case(row, patient="7")
         for row in oct_model.predict(write_e2e(tmp_path / "a.e2e", series))
     ]
     assert [row.label for row in retifuse.sum_up(rows, "patient")] == ["CNV"]
@@ -118,10 +118,9 @@ def test_a_line_scan_beside_a_volume_counts_for_its_patient(oct_model, tmp_path)
     [("black", "uncertain"), ("cut", "uncertain"), ("wide", "uncertain"), ("CT", "ok")],
 )
 def test_an_eye_that_failed_clears_no_patient_but_another_object_does_no_harm(
-    tmp_path, second, status
+    oct_run, lesion_model, tmp_path, second, status
 ):
-    photo = Path(__file__).parents[2] / "examples" / "fundus.jpg"
-    shutil.copy(photo, tmp_path / "7_left.jpeg")
+    save(tmp_path / "7_left.jpeg", fundus(900))
     if second == "black":
         save(tmp_path / "7_right.jpeg", 0 * fundus())
     else:
@@ -132,12 +131,45 @@ def test_an_eye_that_failed_clears_no_patient_but_another_object_does_no_harm(
             tmp_path / "a", dicom(fundus(), kind, PatientID="7", ImageLaterality="R")
         )
         path.write_bytes(path.read_bytes()[: -9000 if second == "cut" else None])
-    (row,) = retifuse.sum_up(retifuse.load().predict(tmp_path), "patient")
+    (row,) = retifuse.sum_up(retifuse.load(oct_run, lesion_model).predict(tmp_path), "patient")
+    assert row.action == "review"  # the right eye is not seen in any case
     assert (row.label, row.status, row.referable) == (
         "NO_DR",
         status,
         False if status == "ok" else None,
     )
+
+
+def test_a_photograph_stored_under_the_oct_class_is_read_as_one(oct_run, lesion_model, tmp_path):
+    path = write_dicom(tmp_path / "a", dicom(fundus(900, 4), TOMOGRAPHY, Modality="OP"))
+    (row,) = retifuse.load(oct_run, lesion_model).predict(path)
+    assert (row.modality, row.action) == ("fundus", "refer")
+    assert "holds fundus images" in retifuse.load(oct_run).predict(path)[0].reason
+
+
+def test_a_name_pattern_gives_patients_eyes_and_visits(oct_run, shell, tmp_path):
+    for day, eye, label in (("2024-01-31", "OD", "CNV"), ("2026-01-31", "OS", "NORMAL")):
+        save(tmp_path / "Ann Lee" / day / f"{eye}_x.png", bscan(1, label))
+    options = ["--model", oct_run, "--name-pattern", "{patient}/{date}/{eye}_*", "--by", "visit"]
+    rows = csv.DictReader(io.StringIO(shell("predict", tmp_path, *options).out))
+    assert [(row["patient"], row["date"], row["label"]) for row in rows] == [
+        ("Ann Lee", "2024-01-31", "CNV"),
+        ("Ann Lee", "2026-01-31", "NORMAL"),
+    ]
+    assert "only fields are" in shell("predict", tmp_path, "--name-pattern", "{id}").err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "predict a.png --by eye --by patient",
+        "predict a.png -o a.csv --output b.csv",
+        "embed a.png -o a.npz --model oct --model fundus",
+    ],
+)
+def test_a_repeated_option_is_refused(shell, arguments):
+    result = shell(*arguments.split())
+    assert (result.status, "is given 2 times" in result.err) == (2, True)
 
 
 def test_five_grade_models_add_referable(dr_run, shell, tmp_path):
@@ -174,7 +206,7 @@ def test_the_model_folder_stands_alone_and_names_no_file_or_patient(
     [
         ("manifest.json", "{", "damaged"),
         ("manifest.json", '{"format_version": 99}', "Upgrade retifuse"),
-        ("manifest.json", '{"format_version": 1}', "classes: Field required"),
+        ("manifest.json", '{"format_version": 1}', "tasks: Field required"),
         ("model.onnx", "junk", "model.onnx is damaged"),
     ],
 )

@@ -66,3 +66,22 @@ def test_only_exports_have_an_infrared_image(shared):
     assert {round(box.left * 1264) for box in exports} == {496}
     plain = sorted([*shared.glob("kermany/*/*"), *shared.glob("m*/images/*")])[::10]
     assert {find_bscan(scan_of(path).frames[0]) for path in plain} == {None}
+
+
+def test_two_hospitals_give_two_patients(cases):
+    rows = retifuse.sum_up(retifuse.load().predict(cases / "two-hospitals"), "patient")
+    assert [row.case.issuer for row in rows] == ["HOSP-A", "HOSP-B"]
+
+
+def test_an_export_gets_the_answer_of_its_bare_bscan(shared):
+    paths, starters = sorted(shared.glob("spectralis-*/*.jpg"))[::4], retifuse.load()
+    bare = starters.predict([scan_of(path).frames[0][:, 496:] for path in paths])
+    assert all(row.label for row in bare)
+    assert [(row.results, row.reason) for row in starters.predict(paths)] == [
+        (row.results, row.reason) for row in bare
+    ]
+
+
+@pytest.mark.parametrize("name", ["amd-1.tif", "amd-2.tif"])
+def test_a_diseased_volume_is_referred(shared, name):
+    assert retifuse.load("oct").predict(shared / "oct-volumes" / name)[-1].action == "refer"

@@ -16,6 +16,7 @@ from retifuse.images.pixels import resize
 from retifuse.images.scan import Pixels
 from retifuse.inference.postprocessing import postprocess
 from retifuse.inference.predictions import Prediction
+from retifuse.inference.results import median_ood_score
 from retifuse.models.classifier import Classifier, Input, Outputs, softmax
 from retifuse.models.folder import CLASSES_FILE, write_manifest
 from retifuse.models.input_check import CheckResult, Verdict
@@ -88,6 +89,7 @@ class Calibrator:
             images=len(cases),
             before=outcomes[0],
             after=outcomes[1],
+            median_ood_score=median_ood_score(after),
             notes=(*notes, *_notes_on_losses(*outcomes, fitted)),
         )
         write_manifest(model.folder, manifest.model_copy(update={"calibration": calibration}))

@@ -54,6 +54,7 @@ for command in (
     assessing.evaluate,
     assessing.calibrate,
     training.compare,
+    predicting.embed,
     predicting.info,
     serving.serve,
 ):

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from retifuse.datasets.auditing import Audit
+    from retifuse.inference.predictions import Prediction
     from retifuse.models.manifest import Manifest
     from retifuse.training.run import Run
 
 _FINDINGS_SHOWN = 5  # of each kind
 _FILES_SHOWN = 4
+_ACTION_STYLES = {"refer": "bold red", "review": "yellow", "retake": "magenta", "clear": "green"}
 
 
 def printable(text: str) -> str:
@@ -34,6 +36,33 @@ def table(rows: Iterable[Sequence[object]], *, align: str = "<") -> str:
         ).rstrip()
         for head, *rest in cells
     )
+
+
+def show_predictions(rows: Iterable[Prediction]) -> None:
+    """A line for each picture or volume. A reason that finds no room beside it goes below it."""
+    from rich.console import Console
+    from rich.padding import Padding
+    from rich.text import Text
+
+    from retifuse.inference.results import overview
+    from retifuse.tabular import as_text, cell_text
+
+    cells = overview(row for row in rows if row.role != "slice")
+    reasons = [cell_text(row.pop("reason", "")) for row in cells]
+    head, *lines = as_text(cells).split("\n")
+    console, width = Console(highlight=False), max(map(len, [head, *lines])) + 2
+    is_beside = width + max(map(len, reasons), default=0) <= console.width
+    console.print(
+        Text(head.ljust(width) + "reason" * (is_beside and any(reasons)), "bold"), soft_wrap=True
+    )
+    start = head.find("action")
+    for row, line, reason in zip(cells, lines, reasons, strict=True):
+        text = Text(line.ljust(width) if is_beside and reason else line)
+        if action := str(row.get("action") or ""):
+            text.stylize(_ACTION_STYLES[action], start, start + len(action))
+        console.print(text.append(reason * is_beside, "dim"), soft_wrap=True)
+        if reason and not is_beside:
+            console.print(Padding(Text(reason, "dim"), (0, 0, 0, 4), expand=False))
 
 
 def audit_text(audit: Audit) -> str:
@@ -148,7 +177,7 @@ def comparison_text(rows: Sequence[Mapping[str, Any]], verdict: Sequence[str]) -
             lines.append([row["variant"], *shares, gap, own["verdict"]])
         return table(lines)
 
-    external = [scores("ExternalSet set", "external_")] if "external_n" in rows[0] else []
+    external = [scores("External set", "external_")] if "external_n" in rows[0] else []
     return "\n\n".join([scores("Test split", ""), *external, " ".join(verdict)])
 
 

@@ -1,5 +1,6 @@
-"""`predict` and `info`."""
+"""`predict`, `embed` and `info`."""
 
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -11,16 +12,20 @@ from retifuse.cli import display
 from retifuse.cli.options import MODEL_HELP, By, Models, finish, resumable
 from retifuse.progress import log
 
+_Inputs = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="INPUT...", readable=False, help="Image files, folders, or a table that lists them."
+    ),
+]
+
 
 def predict(
-    inputs: Annotated[
-        list[Path],
-        typer.Argument(metavar="INPUT...", readable=False, help="Image files, or folders of them."),
-    ],
+    inputs: _Inputs,
     models: Models = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="FILE.csv or FILE.jsonl. By default CSV is printed."),
+        typer.Option("--output", "-o", help="FILE.csv or FILE.jsonl. By default rows are printed."),
     ] = None,
     heatmaps: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write an overlay for each labelled image.")
@@ -54,10 +59,32 @@ def predict(
             name_pattern=name_pattern,
             dicom_reports=dicom_reports,
             ray=ray,
+            show=display.show_predictions if sys.stdout.isatty() else None,
         )
     counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
     log.info("%s. Research use only: this is not a diagnosis.", counts)
     finish(with_faults=statuses["error"] > 0)
+
+
+def embed(
+    inputs: _Inputs,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="FILE.npz", help="Gets `file`, `frame` and `embedding`."
+        ),
+    ],
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model", metavar="MODEL", help=f"{MODEL_HELP} By default the images' starter."
+        ),
+    ] = None,
+) -> None:
+    """Save the features that a model's last layer takes, for each image."""
+    embeddings = retifuse.embed(inputs, output, model=model)
+    log.info("%r.", embeddings)
+    finish(with_faults=any(row.status == "error" for row in embeddings.left_out))
 
 
 def info(

@@ -1,7 +1,6 @@
 """DICOM fundus photographs and OCT, with their patient and eye."""
 
 import re
-import zlib
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from pydicom.dataset import Dataset
 from retifuse.errors import RejectedImageError, UnreadableImageError
 from retifuse.images.dicom_pixels import SYNTAXES, read_frames
 from retifuse.images.pixels import is_colour
-from retifuse.images.scan import Modality, Scan, parse_eye, parse_patient, parse_spacing
+from retifuse.images.scan import Modality, Scan, birth_byte, parse_eye, parse_patient, parse_spacing
 
 MODALITY_OF_CLASS: dict[str, Modality | None] = {
     uid.OphthalmicPhotography8BitImageStorage: "fundus",
@@ -93,9 +92,21 @@ def _identity(dataset: Dataset) -> Scan:
         issuer=_issuer(dataset),
         eye=_eye(dataset),
         date=date,
-        born=f"{zlib.crc32(born.encode()) % 256:02x}" if born.strip("0") else "",
+        born=birth_byte(born),
         has_header=True,
+        series=str(dataset.get("SeriesInstanceUID") or ""),
+        position=_position(dataset),
     )
+
+
+def _position(dataset: Dataset) -> tuple[int, int]:
+    def number(items: list[Dataset], keyword: str) -> int:
+        with suppress(IndexError, AttributeError, TypeError, ValueError):  # absent or malformed
+            return int(getattr(items[0], keyword))
+        return 0
+
+    in_stack = number(_in_groups(dataset, "FrameContentSequence"), "InStackPositionNumber")
+    return in_stack, number([dataset], "InstanceNumber")
 
 
 def _issuer(dataset: Dataset) -> str:

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from retifuse.images.formats import SUFFIXES, sniff_format
+from retifuse.images.heidelberg_xml import listed_pictures
 
 HEATMAP_SUFFIX, STREAMS_SUFFIX, LESIONS_SUFFIX = ".heatmap.png", ".streams.png", ".lesions.png"
 OVERLAY_SUFFIXES = (HEATMAP_SUFFIX, STREAMS_SUFFIX, LESIONS_SUFFIX)
@@ -88,6 +89,8 @@ def _contents(folder: Path, found: Found) -> Iterator[Path | str]:
         yield str(folder)  # so that it gets a row that says why
         return
     outlined = _outlined(names)
+    exports = [folder / name for name in names if name.casefold().endswith(".xml")]
+    listed = {name for path in exports if _format(path) == "xml" for name in listed_pictures(path)}
 
     @cache
     def holds_dicom() -> bool:
@@ -95,6 +98,8 @@ def _contents(folder: Path, found: Found) -> Iterator[Path | str]:
 
     for name in names:
         path = folder / name.rstrip("\0")
+        if name.casefold() in listed:
+            continue  # it is read with its XML file
         if is_clutter(path.name) or _is_lesion_map(name, outlined):
             found.passed_over["hidden or system"] += 1
         elif name.endswith("\0"):

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-Format = Literal["raster", "dicom", "vol", "e2e", "topcon"]
+Format = Literal["raster", "dicom", "vol", "e2e", "xml", "topcon"]
 
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .tif .tiff .bmp .webp .dcm .dicom .vol .e2e .fda .fds "
@@ -18,11 +18,12 @@ _SIGNATURES: dict[Format, bytes] = {
     "raster": rb"\xff\xd8\xff|\x89PNG|II[*+]\x00|MM\x00[*+]|BM.{4}\x00{4}|RIFF.{4}WEBP",
     "vol": rb"HSF-OCT|ep-v\d",  # as HEYEX and as eyepy write it
     "e2e": rb"CMDb|E2EMultipleVolumeFile",
+    "xml": rb"(\xef\xbb\xbf)?\s*(<\?[^>]*>\s*|<!--[^>]*>\s*)*<HEDX",  # with no DOCTYPE
     "topcon": rb"FOCT",
 }
 
 
 def sniff_format(path: Path) -> Format | None:
     with path.open("rb") as file:
-        head = file.read(132)
+        head = file.read(512)
     return next((name for name, mark in _SIGNATURES.items() if re.match(mark, head, re.S)), None)

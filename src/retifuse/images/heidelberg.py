@@ -14,10 +14,16 @@ from numpy.typing import NDArray
 
 from retifuse.errors import UnreadableImageError
 from retifuse.images import limits
-from retifuse.images.scan import Pixels, Scan, parse_eye, parse_patient, parse_spacing
+from retifuse.images.scan import (
+    CIRCLE_REFUSAL,
+    Pixels,
+    Scan,
+    parse_eye,
+    parse_patient,
+    parse_spacing,
+)
 
 _CIRCLE = 2  # of the scan patterns
-_CIRCLE_REFUSAL = "this is a circle scan around the optic disc; give scans of the macula"
 _PATIENT_ID = slice(140, 164)  # in the header of a .vol file
 _TEXT_FIELDS = (slice(104, 200), slice(224, 258))  # the ids, which eyepy can only read as ASCII
 
@@ -40,7 +46,7 @@ def read_vol(path: Path) -> Scan:
         has_header=True,
         spacing=parse_spacing(vol.scale_x, vol.scale_y),
         modality="oct",
-        refusal=_CIRCLE_REFUSAL if is_circle else "",
+        refusal=CIRCLE_REFUSAL if is_circle else "",
     )
 
 
@@ -94,5 +100,5 @@ def _read_series(series: Any, slices: list[Any]) -> Scan:
         date=_date(meta["acquisitionTime"]),
         has_header=True,
         modality="oct",
-        refusal=_CIRCLE_REFUSAL if is_circle else "",
+        refusal=CIRCLE_REFUSAL if is_circle else "",
     )

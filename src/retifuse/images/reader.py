@@ -13,7 +13,7 @@ from PIL import Image
 
 from retifuse.errors import RetifuseError, UnreadableImageError, cause_of, needs_extra
 from retifuse.files import StrPath
-from retifuse.images import limits, raster
+from retifuse.images import heidelberg_xml, limits, raster
 from retifuse.images.formats import sniff_format
 from retifuse.images.scan import Scan
 
@@ -84,6 +84,8 @@ def _read_file(path: Path, min_side: int) -> list[Scan]:
             with needs_extra("devices", "Reading a Heidelberg file"):
                 from retifuse.images import heidelberg
             return [heidelberg.read_vol(path)] if kind == "vol" else heidelberg.read_e2e(path)
+        case "xml":
+            return heidelberg_xml.read_xml(path)
         case "topcon":
             raise UnreadableImageError(
                 "Topcon .fda and .fds files are not read; in the device's software (IMAGEnet), "

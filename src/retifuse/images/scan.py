@@ -1,6 +1,7 @@
 """What every reader returns."""
 
 import re
+import zlib
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 
 Pixels = NDArray[np.uint8]  # height x width (grey) or height x width x 3 (RGB)
 Modality = Literal["oct", "fundus"]
+
+CIRCLE_REFUSAL = "this is a circle scan around the optic disc; give scans of the macula"
 
 _NO_PATIENT = ("unknown", "none", "anon", "anonymous", "anonymized", "anonymised", "removed")
 _EYES = {
@@ -31,6 +34,8 @@ class Scan:
     born: str = ""  # a byte from the birth date, enough to tell apart two people with one id
     has_header: bool = False  # the format has a field for the id, which stands even if empty
     spacing: tuple[float, float] | None = None  # mm per pixel, across and down
+    series: str = ""  # of a DICOM file, whose other files may hold the rest of a volume
+    position: tuple[int, ...] = ()  # the numbers that may order it in that series, the best first
     modality: Modality | None = None  # only where the file itself declares it
     refusal: str = ""  # why a sound series is not for these models; it then has no frames
 
@@ -38,6 +43,11 @@ class Scan:
 def parse_patient(text: str) -> str:
     """The id, or empty for the placeholders that anonymisers give to everyone alike."""
     return "" if text.strip().casefold() in _NO_PATIENT else text.strip()
+
+
+def birth_byte(date: str) -> str:
+    """For `Scan.born`, from YYYYMMDD."""
+    return f"{zlib.crc32(date.encode()) % 256:02x}" if date.strip("0") else ""
 
 
 def parse_spacing(across: float, down: float) -> tuple[float, float] | None:

@@ -1,12 +1,15 @@
 """Which part of the original picture a preprocessed one shows."""
 
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from retifuse.images.pixels import resize
+
+T = TypeVar("T", np.float32, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,16 @@ class Window:
             cv2.remap(resize(original, columns, rows), x, y, cv2.INTER_LINEAR), np.uint8
         )
 
-    def put_back(self, values: NDArray[np.float32], width: int, height: int) -> NDArray[np.float32]:
+    def put_back(self, values: NDArray[T], width: int, height: int) -> NDArray[T]:
         """A map over the window, as a map over the original at this size; zero outside."""
-        across = ((np.arange(width) + 0.5) / width - self.left) / self.width
-        down = ((np.arange(height)[:, np.newaxis] + 0.5) / height - self.top(across)) / self.height
         rows, columns = values.shape
-        places = np.broadcast_arrays(across * columns - 0.5, down * rows - 0.5)
-        x, y = (np.ascontiguousarray(place, np.float32) for place in places)
-        return np.asarray(cv2.remap(values, x, y, cv2.INTER_LINEAR), np.float32)
+        across = ((np.arange(width) + 0.5) / width - self.left) / self.width
+        x, y = across * columns - 0.5, (0.5 / height - self.top(across)) / self.height * rows - 0.5
+        down = rows / self.height / height
+        if len(self.upper_edge) == 1:  # a box, which needs no table of places
+            matrix = np.array([[columns / self.width / width, 0, x[0]], [0, down, y[0]]])
+            flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+            return cast(NDArray[T], cv2.warpAffine(values, matrix, (width, height), flags=flags))
+        steps = (np.arange(height) * down).astype(np.float32)[:, np.newaxis]
+        places = np.tile(x.astype(np.float32), (height, 1)), y.astype(np.float32) + steps
+        return cast(NDArray[T], cv2.remap(values, *places, cv2.INTER_LINEAR))

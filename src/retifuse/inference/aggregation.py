@@ -13,6 +13,7 @@ from retifuse.images.names import identify
 from retifuse.images.scan import patient_key
 from retifuse.inference.postprocessing import decide_action
 from retifuse.inference.predictions import Prediction, TaskResult
+from retifuse.inference.results import Predictions
 
 Unit = Literal["image", "eye", "patient", "visit"]
 DAYS_IN_A_VISIT = 30  # so that a retake, or the other eye a few days later, belongs to it
@@ -23,15 +24,16 @@ def check_unit(by: str) -> None:
         raise RetifuseError(f"by is {by!r}. Choose from: {', '.join(get_args(Unit))}.")
 
 
-def sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
+def sum_up(rows: Iterable[Prediction], by: Unit) -> Predictions:
     """A row for each eye, visit or patient, and modality; `file` names the picture that decided.
 
     A volume counts by its summary. A picture of no known patient stands alone.
     """
     check_unit(by)
     if by == "image":
-        return list(rows)
-    return [worst_of(unit, by) for unit in units([row for row in rows if row.role != "slice"], by)]
+        return Predictions(rows)
+    pictures = [row for row in rows if row.role != "slice"]
+    return Predictions(worst_of(unit, by) for unit in units(pictures, by))
 
 
 def has_unit(patient: str, eye: str, by: Unit) -> bool:

@@ -12,21 +12,25 @@ from pathlib import Path
 from retifuse.errors import RetifuseError, needs_extra
 from retifuse.files import StrPath, claimed_name, hidden_beside, writing
 from retifuse.inference.aggregation import Unit, check_unit, has_unit, sum_up
+from retifuse.inference.embedding import Embeddings, check_embedding_file
 from retifuse.inference.journal import Files, resumed
 from retifuse.inference.loading import load
-from retifuse.inference.overlays import overlay_writers
-from retifuse.inference.predictions import HEATMAP_COLUMNS, Prediction, write_jsonl
+from retifuse.inference.overlay_writer import OverlayWriter
+from retifuse.inference.predictions import HEATMAP_COLUMNS, Action, Prediction, write_jsonl
 from retifuse.inference.predictor import Predictor
-from retifuse.inference.sources import Named, Sources
+from retifuse.inference.results import counted_action, describe_actions, warn_of_shift
+from retifuse.inference.series import join_series
+from retifuse.inference.sources import Inputs, Named, Sources
 from retifuse.models.folder import model_version
 from retifuse.progress import log, track
-from retifuse.spreadsheets import first_headings, holds_predictions, write_csv
+from retifuse.spreadsheets import first_headings, write_csv
 
-Step = Callable[..., list[Prediction]]  # takes a file and its rows
+_OWN_HEADINGS = {"file", "frame", "status", "label", "confidence"}
+_ADDED_HEADINGS = {"reading", "truth"}  # by the page, and by evaluations
 
 
 def predict(
-    inputs: StrPath | Sequence[StrPath],
+    inputs: Inputs,
     output: StrPath | None = None,
     *,
     models: Sequence[StrPath] = (),
@@ -36,26 +40,26 @@ def predict(
     name_pattern: str | None = None,
     dicom_reports: StrPath | None = None,
     ray: str | None = None,
+    show: Callable[[Iterable[Prediction]], None] | None = None,
 ) -> Counter[str]:
     """Write the rows to a CSV or JSONL file, or print them as CSV; return a count of each status.
 
     With a file, the same call goes on after a kill. `ray` is the address of a cluster to use.
+    Without a file, `show` gets the rows in place of the printing.
     """
     check_unit(by)
-    path = Path(output) if output else None
-    if path:
-        _check_output(path)
+    path = _checked_output(Path(output)) if output else None
     predictor, sources = load(*models).predictor, Sources(inputs, name_pattern)
-    statuses, actions = Counter[str](), Counter[str]()
+    statuses, actions = Counter[str](), Counter[Action | None]()
     columns = [*predictor.columns, *(HEATMAP_COLUMNS if heatmaps else ())]
     folders = {"heatmaps": heatmaps, "lesions": lesions}
     with ExitStack() as stack:
         overlays = [Path(folder, name) for name, folder in folders.items() if folder]
         for name in filter(None, [path, *overlays]):
             stack.enter_context(claimed_name(name))
-        classify = _classifier(predictor, ray, stack)
-        steps: list[Step] = [one.add for one in overlay_writers(predictor, heatmaps, lesions)]
-        work = _Work(predictor, classify, steps + _report_steps(predictor, dicom_reports))
+        writer = OverlayWriter(predictor, heatmaps, lesions) if overlays else None
+        work = _Work(predictor, writer, _cluster(predictor, ray, stack) if ray else None)
+        report = _reporter(predictor, dicom_reports)
         if path:
             job = [*map(model_version, predictor.folders.values()), str(heatmaps), str(lesions)]
             journal = hidden_beside(path, ".journal")
@@ -66,43 +70,66 @@ def predict(
             files = work.answer(sources)
 
         def rows() -> Iterator[Prediction]:
-            for own in track(files, "Predicting", len(sources)):
+            tracked = zip(sources, track(files, "Predicting", len(sources)), strict=True)
+            reported = (report(source, own) for (_, source), own in join_series(tracked))
+            for own in warn_of_shift(predictor, reported):
                 statuses.update(row.status for row in own)
                 yield from own
 
-        def table() -> Iterator[dict[str, object]]:
+        def table() -> Iterator[Prediction]:
             for row in rows() if by == "image" else _sum_up(rows(), by):
-                actions.update([row.action] if row.action and row.role != "slice" else [])
-                yield row.as_row(columns)
+                actions[counted_action(row)] += 1
+                yield row
 
-        _write(path, columns, table())
+        if show and not path:
+            show(table())
+        else:
+            _write(path, columns, (row.as_row(columns) for row in table()))
         if path:
             journal.unlink()
-    if actions:
-        log.info("Actions: %s.", ", ".join(f"{n} {name}" for name, n in actions.most_common()))
+    if counts := describe_actions(actions):
+        log.info("%s", counts)
     return statuses
+
+
+def embed(
+    inputs: Inputs,
+    output: StrPath | None = None,
+    *,
+    model: StrPath | None = None,
+) -> Embeddings:
+    """The features that the model's last layer takes, which are also saved if `output` is given.
+
+    Without a model, the starter of the images' modality is used.
+    """
+    if output:
+        check_embedding_file(Path(output))
+    with claimed_name(Path(output)) if output else nullcontext():
+        embeddings = (load(model) if model else load()).embed(inputs)
+        if output:
+            embeddings.save(Path(output))
+    return embeddings
 
 
 @dataclass(frozen=True)
 class _Work:
     predictor: Predictor
-    classify: Callable[[Iterable[Named]], Files]
-    steps: Sequence[Step]
+    overlays: OverlayWriter | None
+    cluster: Callable[[Iterable[Named]], Files] | None
 
     def answer(self, sources: Iterable[Named]) -> Files:
+        if not self.cluster:
+            return (self.overlays or self.predictor).predict_cases(sources)
+        if not self.overlays:
+            return self.cluster(sources)
         ahead, behind = tee(sources)
-        return map(self._with_steps, behind, self.classify(ahead))
+        return map(self.overlays.complete, behind, self.cluster(ahead))
 
     def mend(self, source: Named, rows: list[Prediction]) -> list[Prediction]:
         """A file that could not be read before the kill, as on a lost share, gets another try."""
         if rows[0].status == "error":
             (rows,) = self.predictor.predict_cases([source])
-        return self._with_steps(source, rows)
-
-    def _with_steps(self, source: Named, rows: list[Prediction]) -> list[Prediction]:
-        for step in self.steps:
-            rows = step(source[1], rows)
-        return rows
+        return self.overlays.complete(source, rows) if self.overlays else rows
 
 
 def _write(path: Path | None, columns: list[str], table: Iterable[dict[str, object]]) -> None:
@@ -120,32 +147,30 @@ def _sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
     return sums
 
 
-def _check_output(path: Path) -> None:
+def _checked_output(path: Path) -> Path:
     if path.suffix.casefold() not in (".csv", ".jsonl") or path.is_dir():
         raise RetifuseError(f"{path} must be a file that ends in .csv or .jsonl.")
     if path.is_file() and path.stat().st_size:
         headings = first_headings(path)
-        # The page saves a person's `reading` beside the answers.
-        if "reading" in headings or not holds_predictions(path):
+        if headings & _ADDED_HEADINGS or not headings >= _OWN_HEADINGS:
             raise RetifuseError(
                 f"{path} holds another table, which would be lost. Choose another -o."
             )
+    return path
 
 
-def _classifier(
-    predictor: Predictor, ray: str | None, stack: ExitStack
+def _cluster(
+    predictor: Predictor, address: str, stack: ExitStack
 ) -> Callable[[Iterable[Named]], Files]:
-    if not ray:
-        return predictor.predict_cases
     with needs_extra("cluster", "Predicting on Ray"):
         from retifuse.inference import cluster
-    stack.enter_context(cluster.connected(ray))
+    stack.enter_context(cluster.connected(address))
     return partial(cluster.predict_on_cluster, predictor)
 
 
-def _report_steps(predictor: Predictor, folder: StrPath | None) -> list[Step]:
+def _reporter(predictor: Predictor, folder: StrPath | None) -> Callable[..., list[Prediction]]:
     if not folder:
-        return []
+        return lambda _, rows: rows
     with needs_extra("serve", "Writing DICOM reports"):
         from retifuse.inference.structured_report import ReportWriter
-    return [ReportWriter(predictor, Path(folder)).add]
+    return ReportWriter(predictor, Path(folder)).add

@@ -1,6 +1,6 @@
 """A segmentation task's maps on the original picture: as probabilities, outlines or heat."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import cv2
@@ -23,20 +23,23 @@ def lesion_heat(maps: Map, risk: float) -> Map:
     return cast(Map, spread * np.float32(min(1, 2 * risk) ** 2))
 
 
-def outlined(picture: Pixels, maps: Mapping[str, Map], counts: Mapping[str, int]) -> Pixels:
+def outlined(picture: Pixels, maps: Mapping[str, Pixels], counts: Mapping[str, int]) -> Pixels:
     """The picture with a line around each lesion, clear of its edge, and a legend in a corner."""
     canvas, side = to_rgb(picture).copy(), max(picture.shape[:2])
     margin, thickness = max(2, round(side * _MARGIN)), max(1, round(side / 900))
-    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * margin + 1,) * 2)
     scale, line = max(0.33, side / 2000), max(12, round(side / 58))
     for at, (name, values) in enumerate(maps.items()):
         colour = _COLOURS[at % len(_COLOURS)]
-        regions = cv2.dilate((values > 0.5).astype(np.uint8), disc)
-        outlines, _ = cv2.findContours(regions, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-        cv2.drawContours(canvas, outlines, -1, colour, thickness, cv2.LINE_AA)
+        regions = (values > 127).view(np.uint8)
+        cv2.drawContours(regions, _outlines(regions), -1, (1,), 2 * margin)  # a quick dilation
+        cv2.drawContours(canvas, _outlines(regions), -1, colour, thickness, cv2.LINE_AA)
         text, place = f"{name.replace('_', ' ')}: {counts[name]}", (line // 3, line * (at + 1))
         for ink, width in (((0, 0, 0), thickness + 2), (colour, thickness)):
             cv2.putText(
                 canvas, text, place, cv2.FONT_HERSHEY_SIMPLEX, scale, ink, width, cv2.LINE_AA
             )
     return canvas
+
+
+def _outlines(regions: Pixels) -> Sequence[cv2.typing.MatLike]:
+    return cv2.findContours(regions, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]

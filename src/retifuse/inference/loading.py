@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import overload
 
 from retifuse.files import StrPath
-from retifuse.images.reader import Source
-from retifuse.inference.overlays import overlay_writers
+from retifuse.inference.embedding import Embeddings, embeddings_of
+from retifuse.inference.overlay_writer import OverlayWriter
 from retifuse.inference.predictions import Prediction
 from retifuse.inference.predictor import Predictor
-from retifuse.inference.sources import Sources
+from retifuse.inference.results import Predictions, warn_of_shift
+from retifuse.inference.series import join_series
+from retifuse.inference.sources import Inputs, Sources
 from retifuse.models.classifier import Classifier
 from retifuse.models.folder import STARTERS, STARTERS_FOLDER
 from retifuse.progress import track
@@ -25,13 +27,13 @@ class _Predicting:
 
     def predict(
         self,
-        inputs: Source | Iterable[Source],
+        inputs: Inputs,
         *,
         heatmaps: StrPath | None = None,
         lesions: StrPath | None = None,
         name_pattern: str | None = None,
-    ) -> list[Prediction]:
-        """Classify files, folders, arrays (grey or RGB) or PIL images, in the order given.
+    ) -> Predictions:
+        """Classify files, folders, tables, arrays (grey or RGB) or PIL images, in the order given.
 
         An input that cannot be read gets an `error` row and does not stop the others.
         `heatmaps` and `lesions` are folders for the overlays of each labelled picture.
@@ -39,22 +41,25 @@ class _Predicting:
         files = self.predict_each(
             inputs, heatmaps=heatmaps, lesions=lesions, name_pattern=name_pattern
         )
-        return [row for rows in files for row in rows]
+        return Predictions((row for rows in files for row in rows), self.columns)
 
     def predict_each(
         self,
-        inputs: Source | Iterable[Source],
+        inputs: Inputs,
         *,
         heatmaps: StrPath | None = None,
         lesions: StrPath | None = None,
         name_pattern: str | None = None,
     ) -> Iterator[list[Prediction]]:
-        """The rows of one file after another, as they are ready."""
-        sources = Sources(inputs, name_pattern)
-        files = self.predictor.predict_cases(sources)
-        for writer in overlay_writers(self.predictor, heatmaps, lesions):
-            files = map(writer.add, (source for _, source in sources), files)
-        return track(files, "Predicting", len(sources))
+        """The rows of one file, or one DICOM series, after another, as they are ready."""
+        sources, predictor = Sources(inputs, name_pattern), self.predictor
+        worker = OverlayWriter(predictor, heatmaps, lesions) if heatmaps or lesions else predictor
+        files = track(worker.predict_cases(sources), "Predicting", len(sources))
+        return warn_of_shift(predictor, (rows for _, rows in join_series(enumerate(files))))
+
+    def embed(self, inputs: Inputs) -> Embeddings:
+        """The features that the last layer takes, for each picture that gets a label."""
+        return embeddings_of(self.predictor, Sources(inputs))
 
 
 class Model(Classifier, _Predicting):

@@ -11,10 +11,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from retifuse.arrays import Mask
 from retifuse.images.preprocess import Preprocessing
 from retifuse.images.scan import Pixels
 from retifuse.models.manifest import Manifest
-from retifuse.models.runtime import LOGITS, STREAM_LOGITS, Runtime
+from retifuse.models.runtime import STREAM_LOGITS, Runtime, logits_name
 from retifuse.tasks import Task
 
 Map = NDArray[np.float32]
@@ -33,18 +34,22 @@ class Evidence:
     shares: list[float]
 
 
-def find_evidence(runtime: Runtime, manifest: Manifest, pixels: Pixels, label: str) -> Evidence:
+def find_evidence(
+    runtime: Runtime, manifest: Manifest, pixels: Pixels, label: str, task: int = 0
+) -> Evidence:
     height, width = pixels.shape[:2]
     rows = max(2, round(np.sqrt(_CELLS * height / width)))
     grid = (rows, max(2, _CELLS // rows))
     filler = _featureless(pixels, manifest.preprocessing)
-    support = _support_for(label, manifest.tasks[0])
+    support = _support_for(label, manifest.tasks[task])
 
     def effects(pictures: list[Pixels]) -> NDArray[np.float32]:
         """A column for the whole network; if it is fused, one for each stream too."""
         outputs = runtime.run(pictures)
-        whole = outputs[LOGITS][:, np.newaxis]
-        return support(np.concatenate([whole, outputs.get(STREAM_LOGITS, whole[:, :0])], axis=1))
+        parts = [outputs[logits_name(task)][:, np.newaxis]]
+        if STREAM_LOGITS in outputs and not task:
+            parts.append(outputs[STREAM_LOGITS])
+        return support(np.concatenate(parts, axis=1))
 
     intact, blank = effects([pixels, filler])
 
@@ -64,21 +69,26 @@ def find_evidence(runtime: Runtime, manifest: Manifest, pixels: Pixels, label: s
     parts += 0.1 * parts.max(axis=1, keepdims=True) + 1e-6
     fine[quarters[..., 0], quarters[..., 1]] *= parts / parts.mean(axis=1, keepdims=True)
 
-    changed = _changed(pixels, filler)
-    maps = [_smooth(fine[..., at], changed) for at in range(len(intact))]
+    settings = manifest.preprocessing
+    maps = [on_detail(fine[..., at], pixels, settings, _CLEAR_EFFECT) for at in range(len(intact))]
     gains = intact[1:] - blank[1:]
     return Evidence(maps[0], maps[1:], (gains / (np.abs(gains).sum() + 1e-9)).tolist())
 
 
-def _support_for(label: str, task: Task) -> Callable[[Map], Map]:
-    """The log odds of a finding against normal, else of the label against all other classes.
+def sides_of(label: str, task: Task) -> tuple[Mask, Mask]:
+    """The classes for and against: a finding against normal, else the label against all others.
 
     On an ordinal scale, worse grades count for it too.
     """
     places, own = np.arange(len(task.classes)), task.classes.index(label)
     favours = places >= own if task.kind == "ordinal" and own else places == own
     is_finding = task.normal and label not in task.normal
-    opposes = np.isin(task.classes, task.normal) if is_finding else ~favours
+    return favours, np.isin(task.classes, task.normal) if is_finding else ~favours
+
+
+def _support_for(label: str, task: Task) -> Callable[[Map], Map]:
+    """The log odds of those two sides."""
+    favours, opposes = sides_of(label, task)
     total = np.logaddexp.reduce
     return lambda logits: total(logits[..., favours], -1) - total(logits[..., opposes], -1)
 
@@ -102,14 +112,15 @@ def _cover(pixels: Pixels, patch: Pixels, grid: tuple[int, int], cell: NDArray[n
     return cast(Pixels, cv2.blendLinear(patch, pixels, cover, 1 - cover)).reshape(pixels.shape)
 
 
-def _changed(pixels: Pixels, filler: Pixels) -> Map:
-    """From 0 to 1. Where the filler changes nothing, as in the vitreous, no evidence can lie."""
-    change = np.atleast_3d(cv2.absdiff(pixels, filler)).mean(axis=2, dtype=np.float32)
-    change = cv2.GaussianBlur(change, (0, 0), pixels.shape[1] / 80)
-    return cast(Map, np.minimum(change / (np.quantile(change, 0.8) + 1e-6), 1))
+def on_detail(cells: Map, pixels: Pixels, settings: Preprocessing, clear_effect: float) -> Map:
+    """A coarse map at the input's size, from 0 to 1, and faint if no cell has a clear effect.
 
-
-def _smooth(cells: Map, changed: Map) -> Map:
-    size = changed.shape[::-1]
-    values = changed * cv2.resize(np.ascontiguousarray(cells), size, interpolation=cv2.INTER_CUBIC)
-    return cast(Map, np.maximum(values, 0) / max(values.max(), _CLEAR_EFFECT))
+    Where the picture has no detail, as in the vitreous, no evidence can lie.
+    """
+    filler = _featureless(pixels, settings)
+    detail = np.atleast_3d(cv2.absdiff(pixels, filler)).mean(axis=2, dtype=np.float32)
+    detail = cv2.GaussianBlur(detail, (0, 0), pixels.shape[1] / 80)
+    detail = np.minimum(detail / (np.quantile(detail, 0.8) + 1e-6), 1)
+    size = detail.shape[::-1]
+    values = detail * cv2.resize(np.ascontiguousarray(cells), size, interpolation=cv2.INTER_CUBIC)
+    return cast(Map, np.maximum(values, 0) / max(values.max(), clear_effect))

@@ -1,35 +1,28 @@
-"""Heat maps and lesion outlines on the original picture."""
+"""Heat maps: where a model finds its evidence, by the cheapest method that its network allows."""
 
-import os
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePath
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import cast
 
 import cv2
 import numpy as np
-from PIL import Image
 
-from retifuse.errors import RetifuseError
-from retifuse.files import StrPath, replacing
-from retifuse.images.discovery import HEATMAP_SUFFIX, LESIONS_SUFFIX, STREAMS_SUFFIX
 from retifuse.images.encoding import at_most
 from retifuse.images.pixels import is_colour, to_rgb
 from retifuse.images.preprocess import prepare_picture
 from retifuse.images.reader import Source, read_scans
 from retifuse.images.scan import Pixels
-from retifuse.inference.lesions import lesion_heat, outlined
-from retifuse.inference.occlusion import Evidence, Map, find_evidence
-from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
+from retifuse.images.window import Window
+from retifuse.inference.lesions import lesion_heat
+from retifuse.inference.occlusion import Evidence, Map, find_evidence, on_detail, sides_of
+from retifuse.inference.postprocessing import task_result
 from retifuse.inference.predictor import Predictor
-from retifuse.models.classifier import Classifier, softmax
-from retifuse.tasks import segmentation_task
+from retifuse.models.classifier import Classifier, Outputs, softmax
 
 LARGEST_SIDE = 2048
 _PANEL_SIDE = 512
 _OPACITY = 0.5
+_CLEAR_EVIDENCE = 3  # in log odds; a class activation map with no stronger cell stays faint
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,16 @@ class Heatmap:
     picture: Pixels  # the original, shrunk if it is larger than LARGEST_SIDE
     values: Map  # from 0 to 1, for each of its pixels
     streams: list[tuple[str, float, Map]]  # of a fused model: backbone, share of the decision, map
+
+    @classmethod
+    def of(cls, model: Classifier, evidence: Evidence, window: Window, frame: Pixels) -> "Heatmap":
+        picture = at_most(frame, LARGEST_SIDE)
+        whole, *maps = (
+            window.put_back(values, *picture.shape[1::-1])
+            for values in (evidence.whole, *evidence.by_stream)
+        )
+        streams = zip(model.manifest.streams, evidence.shares, maps, strict=False)
+        return cls(picture, whole, list(streams))
 
     def overlay(self) -> Pixels:
         return _overlay(self.picture, self.values)
@@ -53,23 +56,9 @@ class Heatmap:
 
 def explain(model: Classifier, frame: Pixels, label: str, shown: Pixels | None = None) -> Heatmap:
     """Why `frame` got its label. `shown` is the same picture, decoded larger."""
-    picture = at_most(frame if shown is None else shown, LARGEST_SIDE)
     prepared = prepare_picture(frame, model.manifest.preprocessing)
-    if model.segmentation:
-        (outputs,), task = model.run([prepared.pixels]), model.tasks[0]
-        risk = (
-            float(task.risk(softmax(outputs.logits[0], task.temperature))) if task.referred else 1
-        )
-        evidence = Evidence(lesion_heat(outputs.map_probabilities(), risk), [], [])
-    else:
-        evidence = find_evidence(model.runtime, model.manifest, prepared.pixels, label)
-    whole, *maps = (
-        prepared.window.put_back(values, *picture.shape[1::-1])
-        for values in (evidence.whole, *evidence.by_stream)
-    )
-    return Heatmap(
-        picture, whole, list(zip(model.manifest.streams, evidence.shares, maps, strict=False))
-    )
+    evidence = evidence_for(model, prepared.pixels, model.run([prepared.pixels])[0], label)
+    return Heatmap.of(model, evidence, prepared.window, frame if shown is None else shown)
 
 
 def frames_of(
@@ -84,95 +73,51 @@ def frames_of(
             yield from ((model, *pair) for pair in zip(scan.frames, large.frames, strict=True))
 
 
-def overlay_writers(
-    predictor: Predictor, heatmaps: StrPath | None, lesions: StrPath | None
-) -> list["OverlayWriter"]:
-    if lesions and not any(map(segmentation_task, predictor.tasks.values())):
-        raise RetifuseError("This model outlines no lesions. Leave out --lesions, or use `fundus`.")
-    kinds = ((HeatmapWriter, heatmaps), (LesionWriter, lesions))
-    return [kind(predictor, Path(folder)) for kind, folder in kinds if folder]
+def evidence_for(model: Classifier, pixels: Pixels, outputs: Outputs, label: str) -> Evidence:
+    """From the lesion maps or the class activation maps among the outputs, or else by occlusion."""
+    if model.segmentation:
+        main = model.tasks[0]
+        risk = main.risk(softmax(outputs.logits[0], main.temperature)) if main.referred else 1
+        return Evidence(lesion_heat(outputs.map_probabilities(), float(risk)), [], [])
+    at, label = _finding_to_show(model, outputs, label)
+    if outputs.class_maps is None:
+        return find_evidence(model.runtime, model.manifest, pixels, label, at)
+    task, logits = model.tasks[at], outputs.logits[at]
+    favours, opposes = sides_of(label, task)
+    if label in task.normal:  # what speaks against health is what a reader looks for
+        favours, opposes = opposes, favours
+    weights = softmax(np.where(favours, logits, -np.inf)) - softmax(
+        np.where(opposes, logits, -np.inf)
+    )
+    start = sum(map(len, outputs.logits[:at]))
+    cells = np.tensordot(weights, outputs.class_maps[start : start + len(logits)], 1)
+    cells = (cells - max(0, cells.min())) / task.temperature
+    settings = model.manifest.preprocessing
+    return Evidence(on_detail(cells.astype(np.float32), pixels, settings, _CLEAR_EVIDENCE), [], [])
 
 
-class OverlayWriter(ABC):
-    def __init__(self, predictor: Predictor, folder: Path) -> None:
-        self._predictor, self._folder = predictor, folder
-        self._taken, self._numbers = set[str](), dict[str, int]()
-        folder.mkdir(parents=True, exist_ok=True)
-
-    def add(self, source: Source, rows: Sequence[Prediction]) -> list[Prediction]:
-        """Draws for each labelled picture of a file, unless that was done before a resume."""
-        stem, done = self._stem(rows[0].file), list(rows)
-        frames: list[tuple[Classifier, Pixels, Pixels]] = []
-        for at, row in enumerate(rows):
-            if row.label is not None and row.frame != WHOLE_VOLUME and self._lacks_overlay(row):
-                frames = frames or list(frames_of(self._predictor, source, LARGEST_SIDE))
-                name = f"{stem}.{row.frame:03}" if row.frame else stem
-                done[at] = self._write(name, row, *frames[int(row.frame or 1) - 1])
-        return done
-
-    @abstractmethod
-    def _lacks_overlay(self, row: Prediction) -> bool: ...
-
-    @abstractmethod
-    def _write(
-        self, name: str, row: Prediction, model: Classifier, frame: Pixels, shown: Pixels
-    ) -> Prediction: ...
-
-    def _stem(self, file: str) -> str:
-        """Files of one name in different folders are numbered, in the order of their rows."""
-        stem = name = PurePath(file).name.strip("<>")[:150]
-        while name.casefold() in self._taken:
-            self._numbers[stem] = self._numbers.get(stem, 1) + 1
-            name = f"{stem}-{self._numbers[stem]}"
-        self._taken.add(name.casefold())
-        return name
-
-    def _save(self, name: str, pixels: Pixels) -> Path:
-        with replacing(self._folder / name) as scratch:
-            Image.fromarray(pixels).save(scratch, "PNG", compress_level=1)
-        return self._folder / name
-
-
-class HeatmapWriter(OverlayWriter):
-    """Writes NAME.heatmap.png, and NAME.streams.png for a fused model."""
-
-    def _lacks_overlay(self, row: Prediction) -> bool:
-        return not os.path.isfile(row.heatmap)
-
-    def _write(
-        self, name: str, row: Prediction, model: Classifier, frame: Pixels, shown: Pixels
-    ) -> Prediction:
-        heatmap = explain(model, frame, row.label or "", shown)
-        path = self._save(name + HEATMAP_SUFFIX, heatmap.overlay())
-        if heatmap.streams:
-            self._save(name + STREAMS_SUFFIX, heatmap.stream_panels())
-        shares = "; ".join(f"{stream} {share:.2f}" for stream, share, _ in heatmap.streams)
-        return replace(row, heatmap=str(path), stream_shares=shares)
-
-
-class LesionWriter(OverlayWriter):
-    """Writes NAME.CLASS.png for each class, and NAME.lesions.png with the outlines."""
-
-    def _lacks_overlay(self, row: Prediction) -> bool:
-        return bool(row.counts) and not os.path.isfile(row.lesions)
-
-    def _write(
-        self, name: str, row: Prediction, model: Classifier, frame: Pixels, shown: Pixels
-    ) -> Prediction:
-        picture = at_most(shown, LARGEST_SIDE)
-        maps = model.segment(frame, *picture.shape[1::-1])
-        for lesion, values in maps.items():
-            file = name + "." + re.sub(r"[^\w -]", "_", lesion) + ".png"
-            self._save(file, cast(Pixels, cv2.convertScaleAbs(values, alpha=255)))
-        path = self._save(name + LESIONS_SUFFIX, outlined(picture, maps, row.counts))
-        return replace(row, lesions=str(path))
+def _finding_to_show(model: Classifier, outputs: Outputs, label: str) -> tuple[int, str]:
+    """The main label, unless a further task alone keeps the picture from being cleared."""
+    if label not in model.tasks[0].referred:
+        for at, logits in list(enumerate(outputs.logits))[1:]:
+            task = model.tasks[at]
+            result = task_result(task, softmax(logits, task.temperature))
+            if result.finding in ("refer", "review"):
+                return at, max(task.referred, key=result.probabilities.__getitem__)
+    return 0, label
 
 
 def _overlay(picture: Pixels, values: Map) -> Pixels:
     """Blue to cyan on a photograph, which is orange itself; red to yellow on a grey scan."""
-    is_photo = is_colour(picture)
-    rising = (110 + 145 * values if is_photo else 255 * values).astype(np.uint8)
-    channels = [np.full_like(rising, 255), rising, np.zeros_like(rising)]
-    colours = cv2.merge(channels[::-1] if is_photo else channels)
-    cover = (_OPACITY * np.clip(2 * values - 0.2, 0, 1)).astype(np.float32)
-    return cast(Pixels, cv2.blendLinear(colours, to_rgb(picture), cover, 1 - cover))
+    heat = np.linspace(0, 1, 256)[:, np.newaxis, np.newaxis]
+    cover = _OPACITY * np.clip(2 * heat - 0.2, 0, 1) * np.ones(3)
+    if is_colour(picture):
+        colours = np.array([0, 110, 255]) + heat * [0, 145, 0]
+    else:
+        colours = np.array([255, 0, 0]) + heat * [0, 255, 0]
+    levels = cv2.convertScaleAbs(values, alpha=255)
+    kept, added = (
+        cv2.applyColorMap(levels, table.round().astype(np.uint8))
+        for table in (255 * (1 - cover), colours * cover)
+    )
+    return cast(Pixels, cv2.add(cv2.multiply(to_rgb(picture), kept, scale=1 / 255), added))

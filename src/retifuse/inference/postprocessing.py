@@ -73,7 +73,7 @@ def with_results(row: Prediction, results: Sequence[TaskResult]) -> Prediction:
         if referable != (label in task.referred):
             doubts.append(f"the grade is {label}, yet referable disease has p = {main.risk:.2f}")
     found = [
-        f"{_finding_name(one)} is found (p = {one.risk:.2f})"
+        f"{finding_name(one)} is found (p = {one.risk:.2f})"
         for one in further
         if one.finding == "refer"
     ]
@@ -81,7 +81,7 @@ def with_results(row: Prediction, results: Sequence[TaskResult]) -> Prediction:
     # Another disease leaves a referable grade standing, but no other label.
     is_sure = not doubts and (referable or not found)
     open_findings = [
-        f"{_finding_name(one)} is not ruled out (p = {one.risk:.2f})"
+        f"{finding_name(one)} is not ruled out (p = {one.risk:.2f})"
         for one in results
         if one.finding == action == "review"
     ]
@@ -95,7 +95,7 @@ def with_results(row: Prediction, results: Sequence[TaskResult]) -> Prediction:
     )
 
 
-def _finding_name(result: TaskResult) -> str:
+def finding_name(result: TaskResult) -> str:
     task = result.task
     if task.kind == "binary":
         return task.name

@@ -45,7 +45,7 @@ class TaskResult:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Prediction:
     case: Case
     results: Mapping[str, TaskResult] = field(default_factory=dict)  # the main task's first
@@ -63,6 +63,18 @@ class Prediction:
     heatmap: str = ""  # the path of its overlay, if one was asked for
     stream_shares: str = ""  # with it, for a fused model
     lesions: str = ""  # the path of its outlines, likewise
+    series: str = ""  # as in a `Scan`
+    position: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        names = "file frame patient eye action status label confidence reason".split()
+        values = ((name, getattr(self, name)) for name in names)
+        shown = (
+            f"{name}={round(value, 3) if isinstance(value, float) else value!r}"
+            for name, value in values
+            if value not in (None, "")
+        )
+        return f"Prediction({', '.join(shown)})"
 
     @property
     def file(self) -> str:
@@ -140,6 +152,7 @@ def from_json(content: dict[str, Any], tasks: Mapping[Modality, Sequence[Task]])
         "case": Case(**content["case"]),
         "results": {task.name: TaskResult(task, *result) for task, result in pairs},
         "flags": tuple(content["flags"]),
+        "position": tuple(content["position"]),
     }
     return Prediction(**content | rebuilt)
 

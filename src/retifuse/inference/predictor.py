@@ -1,7 +1,7 @@
 """The one way from an input to its rows: read, preprocess, check, run the network, decide."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from threading import Lock
 
 from retifuse.datasets.dataset import Case
@@ -13,23 +13,25 @@ from retifuse.images.scan import Modality, Pixels, Scan
 from retifuse.inference.postprocessing import needs_network, postprocess
 from retifuse.inference.predictions import Prediction, columns_for
 from retifuse.inference.volumes import summarise_volume
-from retifuse.models.classifier import Classifier
+from retifuse.models.classifier import Classifier, Input, Outputs
 from retifuse.models.folder import find_model_folder, read_manifest
 from retifuse.models.input_check import Verdict
 from retifuse.parallel import map_in_order
 
 
 @dataclass
-class _Picture:
+class Picture:
+    """A row, with what it was made from. That is None for a row that no network made."""
+
     row: Prediction
-    verdict: Verdict | None = None
-    pixels: Pixels | None = None  # None where the row is final
-
-
-@dataclass
-class _Series:
-    pictures: list[_Picture]
     model: Classifier | None = None
+    verdict: Verdict = field(default_factory=Verdict)
+    input: Input | None = None
+    outputs: Outputs | None = None
+    frame: Pixels | None = None  # as decoded; only `inspect` keeps it
+
+
+_File = list[list[Picture]]  # by series
 
 
 def modality_of(scan: Scan) -> Modality:
@@ -50,6 +52,7 @@ class Predictor:
         if len(self.tasks) < len(models):
             raise RetifuseError("Two of these models take one kind of image. Name one for each.")
         self.folders = dict(zip(self.tasks, folders, strict=True))
+        self.manifests = dict(zip(self.tasks, manifests, strict=True))
         self.columns = columns_for(*self.tasks.values())
         self._decode_side = max(one.preprocessing.decode_side for one in manifests)
 
@@ -61,18 +64,26 @@ class Predictor:
 
     def predict_cases(self, inputs: Iterable[tuple[Case, Source]]) -> Iterator[list[Prediction]]:
         """The rows of one input after another, as they are ready."""
-        waiting: list[list[_Series]] = []
+        return ([picture.row for picture in file] for file in self.pictures(inputs))
+
+    def predict_scans(self, case: Case, scans: list[Scan]) -> list[Prediction]:
+        """The rows of a file that is decoded already."""
+        return [picture.row for picture in next(_complete([self._prepare(case, scans)]))]
+
+    def pictures(self, inputs: Iterable[tuple[Case, Source]]) -> Iterator[list[Picture]]:
+        """As `predict_cases`, with the network's outputs."""
+        waiting: list[_File] = []
         for file in map_in_order(lambda pair: self._read_and_prepare(*pair), inputs):
             waiting.append(file)
             size = max((one.runtime.batch_size for one in list(self._loaded.values())), default=1)
-            if sum(len(one.pictures) for file in waiting for one in file) >= size:
+            if sum(len(series) for file in waiting for series in file) >= size:
                 yield from _complete(waiting)
                 waiting = []
         yield from _complete(waiting)
 
-    def predict_scans(self, case: Case, scans: list[Scan]) -> list[Prediction]:
-        """The rows of a file that is decoded already."""
-        return next(_complete([self._prepare(case, scans)]))
+    def inspect(self, case: Case, source: Source) -> list[Picture]:
+        """The pictures of one input, with their decoded frames too."""
+        return next(_complete([self._read_and_prepare(case, source, keep_frames=True)]))
 
     def read(self, source: Source) -> list[Scan]:
         """Decoded at the very scale at which its model alone would decode it."""
@@ -90,23 +101,23 @@ class Predictor:
                 self._loaded[modality] = Classifier(self.folders[modality])
             return self._loaded[modality]
 
-    def _read_and_prepare(self, case: Case, source: Source) -> list[_Series]:
+    def _read_and_prepare(self, case: Case, source: Source, *, keep_frames: bool = False) -> _File:
         try:
             scans = self.read(source)
         except UnreadableImageError as error:
-            case = case.with_identity(read_identity(source))
-            return [_Series([_Picture(Prediction(case=case, status="error", reason=str(error)))])]
-        return self._prepare(case, scans)
+            row = _new_row(case, read_identity(source))
+            return [[Picture(replace(row, status="error", reason=str(error)))]]
+        return self._prepare(case, scans, keep_frames=keep_frames)
 
-    def _prepare(self, case: Case, scans: list[Scan]) -> list[_Series]:
+    def _prepare(self, case: Case, scans: list[Scan], *, keep_frames: bool = False) -> _File:
         """Frames are numbered through the whole file."""
         is_numbered = sum(len(scan.frames) for scan in scans) > 1
         file, number = [], 1
         for scan in scans:
-            row = Prediction(case=case.with_identity(scan))
+            row = _new_row(case, scan)
             if not scan.frames:
                 refused = replace(row, status="rejected", reason=scan.refusal, role="other")
-                file.append(_Series([_Picture(refused)]))
+                file.append([Picture(refused)])
                 continue
             model = self.model_for(scan)
             if model.modality == "oct" and len(scan.frames) > 1:
@@ -115,37 +126,41 @@ class Predictor:
             for frame in scan.frames:
                 own = replace(row.case, frame=number if is_numbered else None)
                 pictures.append(_checked(model, replace(row, case=own), frame, scan))
+                pictures[-1].frame = frame if keep_frames else None
                 number += 1
-            file.append(_Series(pictures, model))
+            file.append(pictures)
         return file
 
 
-def _checked(model: Classifier, row: Prediction, frame: Pixels, scan: Scan) -> _Picture:
+def _new_row(case: Case, scan: Scan) -> Prediction:
+    return Prediction(case=case.with_identity(scan), series=scan.series, position=scan.position)
+
+
+def _checked(model: Classifier, row: Prediction, frame: Pixels, scan: Scan) -> Picture:
     try:
         picture = model.preprocess(frame, scan)
     except RejectedImageError as error:
         verdict = Verdict(str(error))
     else:
         if needs_network(model, verdict := model.verdict(picture)):
-            return _Picture(row, verdict, picture.pixels)
+            return Picture(row, model, verdict, picture)
     # A grey picture that is no B-scan may as well be a photograph that came out black.
     modality = scan.modality or ("fundus" if model.modality == "fundus" else None)
-    return _Picture(replace(postprocess(model, row, verdict, None), modality=modality))
+    return Picture(replace(postprocess(model, row, verdict, None), modality=modality))
 
 
-def _complete(files: list[list[_Series]]) -> Iterator[list[Prediction]]:
-    everything = [series for file in files for series in file]
-    for model in {series.model for series in everything if series.model}:
-        own = (one for series in everything if series.model is model for one in series.pictures)
-        waiting = [
-            (one, one.verdict, one.pixels) for one in own if one.verdict and one.pixels is not None
-        ]
-        outputs = model.run([pixels for *_, pixels in waiting])
-        for (picture, verdict, _), output in zip(waiting, outputs, strict=True):
-            picture.row = postprocess(model, picture.row, verdict, output)
+def _complete(files: list[_File]) -> Iterator[list[Picture]]:
+    everything = [picture for file in files for series in file for picture in series]
+    for model in {picture.model for picture in everything if picture.model}:
+        waiting = [picture for picture in everything if picture.model is model]
+        outputs = model.run([one.input.pixels for one in waiting if one.input])
+        for picture, output in zip(waiting, outputs, strict=True):
+            picture.row = postprocess(model, picture.row, picture.verdict, output)
+            picture.outputs = output
     for file in files:
-        rows: list[Prediction] = []
+        pictures = []
         for series in file:
-            rows += (slices := [picture.row for picture in series.pictures])
-            rows += [summarise_volume(slices)] if slices[0].role == "slice" else []
-        yield rows
+            pictures += series
+            if series[0].row.role == "slice":
+                pictures.append(Picture(summarise_volume([one.row for one in series])))
+        yield pictures

@@ -1,92 +1,198 @@
 """One answer for an eye from the answers for its B-scans.
 
-No labelled volume has validated this rule; see docs/predict.md.
+A lesion has a size, so it shows on neighbouring slices, and on more of them in a denser volume.
+A false alarm seldom does. So a finding or a doubt counts once it covers a share of the volume.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from statistics import fmean
+from statistics import fmean, median
 
-from retifuse.inference.postprocessing import decide_action
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from retifuse.inference.postprocessing import decide_action, finding_name
 from retifuse.inference.predictions import WHOLE_VOLUME, Prediction, TaskResult
 
-MIN_SLICES_FOR_A_FINDING = 2
+_FINDING_WIDTH = 1 / 50  # of the volume: 120 µm of the usual 6 mm, the size of a large druse
+_DOUBT_WIDTH = 1 / 25
+_SURE_RISK = 0.9
+_MOST_SCATTERED_FINDINGS, _MOST_SCATTERED_DOUBTS = 0.1, 0.25  # shares of the slices
+_FEWEST_DENSE_SLICES = 16  # fewer lie too far apart to speak for each other
+_SPANS_SHOWN = 6
 
 
 def summarise_volume(slices: Sequence[Prediction]) -> Prediction:
+    """The slices are in their order. A gap in their frame numbers means that some are missing."""
     graded = [one for one in slices if one.main]
     first = (graded or slices)[0]
     summary = replace(
         first,
-        case=replace(first.case, frame=WHOLE_VOLUME),
+        case=replace(slices[0].case, frame=WHOLE_VOLUME),
         role="picture",
-        referable=None,
         flags=(),
+        quality=_median(one.quality for one in graded),
+        ood_score=_median(one.ood_score for one in graded),
+        heatmap="",
+        stream_shares="",
+        lesions="",
     )
     if not first.main:
         return summary
-    task, by_label = first.main.task, defaultdict[str, list[Prediction]](list)
-    for one in graded:
-        by_label[one.label or ""].append(one)
-
-    ranked = sorted(by_label, key=lambda name: _weight(by_label[name]), reverse=True)
-    findings = [name for name in ranked if name not in task.normal]
-    backed = [name for name in findings if len(by_label[name]) >= MIN_SLICES_FOR_A_FINDING]
-    label = max(backed or findings or ranked, key=task.severity)
-    is_gravest = all(task.severity(name) <= task.severity(label) for name in findings)
-    behind = by_label[label]
-    unjudged = [one for one in slices if one.label is None]
-    notes = [f"{name} on {_name_slices(by_label[name])}" for name in findings or ranked]
-    notes[-1] += f" of {len(slices)}"
-    if unjudged:
-        notes.append(f"{_name_slices(unjudged)} could not be judged")
-    doubtful = [one for one in behind if one.status != "ok"]
-    if doubtful:
-        notes.append(f"uncertain on {_name_slices(doubtful)}")
-
-    if label in task.normal:
-        is_sure = not unjudged and not doubtful
-    elif len(behind) < MIN_SLICES_FOR_A_FINDING:
-        is_sure = False
-        notes.append("a finding on a single slice is neither disease nor normal")
-    else:
-        is_backed = len(behind) - len(doubtful) >= MIN_SLICES_FOR_A_FINDING
-        is_sure = is_backed and is_gravest and (bool(task.normal) or len(findings) == 1)
-    means = {name: fmean(one.probabilities[name] for one in behind) for name in task.classes}
-    results = {name: _second_highest_risk(graded, name) for name in first.results}
-    further = [name for name, one in list(results.items())[1:] if one.finding == "refer"]
-    actions = [one.action for one in slices]
-    if actions.count("refer") < MIN_SLICES_FOR_A_FINDING:
-        actions = ["review" if action == "refer" else action for action in actions]
+    volume, task = _Volume(slices), first.main.task
+    is_referred = volume.is_finding([one.action == "refer" for one in slices])
+    obstacle = volume.obstacle_to_clearing()
+    findings = {one.finding for row in graded for one in row.results.values()}
+    action = decide_action(
+        ["refer" if is_referred else None if findings == {None} else "clear"],
+        is_in_doubt=bool(obstacle),
+    )
+    main, is_sure, notes = volume.main_result(is_in_doubt=is_referred or bool(obstacle))
+    further = [volume.result_of(name) for name in list(first.results)[1:]]
+    for one in further:
+        hits = [row for row in graded if row.results[one.task.name].finding == "refer"]
+        notes += [f"{finding_name(one)} on {volume.name(hits)}"] * bool(hits)
+    notes += volume.doubts(main.label, is_referred=is_referred)
+    if action == "review":
+        notes.append(obstacle)
+    elif action == "clear" and any(one.action != "clear" for one in slices):
+        notes.append("these are too few and too scattered to count")
+    if (start := _number(slices[0])) > 1:
+        notes.append(f"its slice 1 is frame {start} of the file")
+    referable = volume.result_of(task.name).finding == "refer" if task.has_referral_cutoff else None
+    is_sure &= bool(referable) or all(one.finding != "refer" for one in further)
     return replace(
         summary,
-        results=results | {task.name: TaskResult(task, label, means)},
+        results={one.task.name: one for one in (main, *further)},
         counts={name: sum(one.counts[name] for one in graded) for name in first.counts},
-        status="ok" if is_sure and not further else "uncertain",
-        action=decide_action(actions, is_in_doubt=False),
-        reason="; ".join([*notes, *(f"{name} is found" for name in further)]),
-        quality=None,
-        ood_score=None,
+        status="ok" if is_sure else "uncertain",
+        action=action,
+        reason="; ".join(notes),
+        referable=referable,
     )
 
 
-def _second_highest_risk(slices: Sequence[Prediction], task: str) -> TaskResult:
-    results = sorted((one.results[task] for one in slices), key=lambda result: -result.risk)
-    return results[:MIN_SLICES_FOR_A_FINDING][-1]
+class _Volume:
+    def __init__(self, slices: Sequence[Prediction]) -> None:
+        self._slices, self._count = slices, len(slices)
+        self._offset = _number(slices[0]) - 1
+        self._missing = _number(slices[-1]) - self._offset - self._count
+        self._finding_width = 1 + math.ceil(_FINDING_WIDTH * self._count)
+
+    def is_finding(self, marks: Sequence[bool]) -> bool:
+        return _sustained(marks, self._finding_width) > 0
+
+    def result_of(self, task: str) -> TaskResult:
+        """That of the slice whose risk is the highest that its neighbours sustain."""
+        results = [one.results.get(task) for one in self._slices]
+        risk = _sustained([one.risk if one else 0 for one in results], self._finding_width)
+        return min(filter(None, results), key=lambda one: abs(one.risk - risk))
+
+    def obstacle_to_clearing(self) -> str:
+        """Why the volume must not be cleared, or empty."""
+        slices = self._slices
+        if obstacle := self._weigh_doubts([one.action not in ("clear", None) for one in slices]):
+            return obstacle
+        if _sustained(list(map(_is_sure_finding, slices)), self._finding_width - 1):
+            return "a sure finding is too narrow to refer, and is not cleared"
+        is_named = [bool(one.main and one.label in one.main.task.referred) for one in slices]
+        found = fmean(one.action == "refer" for one in slices)
+        if self.is_finding(is_named) or found > _MOST_SCATTERED_FINDINGS:
+            return "too many slices show a finding"
+        return ""
+
+    def _weigh_doubts(self, doubts: Sequence[bool]) -> str:
+        """Why doubts on these slices count, or empty."""
+        if self._missing:
+            return "an incomplete volume is not cleared"
+        if any(doubts) and self._count < _FEWEST_DENSE_SLICES:
+            return "with so few slices, each must be clear"
+        if _sustained(doubts, 1 + math.ceil(_DOUBT_WIDTH * self._count)):
+            return "neighbouring slices are in doubt"
+        return "too many slices are in doubt" if fmean(doubts) > _MOST_SCATTERED_DOUBTS else ""
+
+    def main_result(self, *, is_in_doubt: bool) -> tuple[TaskResult, bool, list[str]]:
+        """The main task's result, whether its label is sure, and where each finding lies."""
+        slices, by_label = self._slices, defaultdict[str, list[Prediction]](list)
+        for one in slices:
+            if one.main:
+                task = one.main.task
+                by_label[one.main.label].append(one)
+        ranked = sorted(by_label, key=lambda name: _weight(by_label[name]), reverse=True)
+        findings = [name for name in ranked if name not in task.normal]
+        backed = [name for name in findings if self.is_finding([o.label == name for o in slices])]
+        # Scattered labels name what to look for, unless the volume is cleared or has a wider one.
+        counted = findings if is_in_doubt or not task.normal else backed
+        normal = [name for name in ranked if name in task.normal]
+        label = max(backed or counted or normal or ranked, key=task.severity)
+        sure = [one.label == label and one.status == "ok" for one in slices]
+        if label in task.normal:
+            is_sure = not self._weigh_doubts([not one for one in sure])
+        else:
+            rivals = [n for n in findings if n != label and task.severity(n) > task.severity(label)]
+            if not task.normal:
+                rivals = (findings if self._count < _FEWEST_DENSE_SLICES else backed)[1:]
+            is_sure = self.is_finding(sure) and not rivals
+        notes = [f"{name} on {self.name(by_label[name])}" for name in findings or ranked]
+        notes[-1] += f" of {self._count + self._missing}"
+        means = {n: fmean(one.probabilities[n] for one in by_label[label]) for n in task.classes}
+        return TaskResult(task, label, means), is_sure, notes
+
+    def doubts(self, label: str, *, is_referred: bool) -> list[str]:
+        slices, notes = (
+            self._slices,
+            [f"{self._missing} missing from the series"] * bool(self._missing),
+        )
+        if unjudged := [one for one in slices if one.label is None]:
+            notes.append(f"{self.name(unjudged)} could not be judged")
+        if unsure := [
+            one
+            for one in slices
+            if (one.action == "review" and not is_referred)
+            or (one.label == label and one.status != "ok")
+        ]:
+            notes.append(f"uncertain on {self.name(unsure)}")
+        return notes
+
+    def name(self, slices: Sequence[Prediction]) -> str:
+        """As in `slices 3-5, 9`, counted within this volume."""
+        numbers = [_number(one) - self._offset for one in slices]
+        runs = [
+            [number for _, number in run]
+            for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+        ]
+        if len(runs) > _SPANS_SHOWN:
+            return f"{len(numbers)} slices between {numbers[0]} and {numbers[-1]}"
+        spans = [f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs]
+        return f"{'slices' if len(numbers) > 1 else 'slice'} {', '.join(spans)}"
+
+
+def _sustained(values: Sequence[float], width: int) -> float:
+    """The highest value that `width` neighbours reach. A third of a stretch may fall short."""
+    if len(values) < width:
+        return 0
+    stretches = sliding_window_view(
+        np.array(values, float), min(len(values), width + (width - 1) // 2)
+    )
+    return float(np.sort(stretches, axis=1)[:, -width].max())
+
+
+def _is_sure_finding(row: Prediction) -> bool:
+    found = (one.risk for one in row.results.values() if one.finding == "refer")
+    return not row.flags and max(found, default=0) >= _SURE_RISK
+
+
+def _number(row: Prediction) -> int:
+    return int(row.frame or 0)
 
 
 def _weight(slices: list[Prediction]) -> tuple[int, float]:
     return len(slices), sum(one.confidence or 0 for one in slices)
 
 
-def _name_slices(slices: list[Prediction]) -> str:
-    """As in `slices 3-5, 9`."""
-    numbers = [int(one.frame or 0) for one in slices]
-    runs = [
-        [number for _, number in run]
-        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    ]
-    spans = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"{'slices' if len(numbers) > 1 else 'slice'} {', '.join(spans)}"
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None

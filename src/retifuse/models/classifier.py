@@ -13,10 +13,19 @@ from retifuse.files import StrPath
 from retifuse.images.composite import is_photograph
 from retifuse.images.preprocess import check_modality, prepare_picture
 from retifuse.images.scan import Pixels, Scan
+from retifuse.images.window import Window
 from retifuse.models.folder import CLASSES_FILE, COPY_AGAIN, find_model_folder, info, model_digest
 from retifuse.models.input_check import InputCheck, Verdict, thumbnail
 from retifuse.models.ood import Features, MahalanobisDetector
-from retifuse.models.runtime import FEATURES, LOGITS, MAPS, Runtime, logits_name, network_file
+from retifuse.models.runtime import (
+    CLASS_MAPS,
+    FEATURES,
+    LOGITS,
+    MAPS,
+    Runtime,
+    logits_name,
+    network_file,
+)
 from retifuse.tasks import classification_tasks, segmentation_task
 
 
@@ -24,6 +33,7 @@ from retifuse.tasks import classification_tasks, segmentation_task
 class Input:
     pixels: Pixels  # for the network
     thumbnail: Pixels  # for the input check
+    window: Window = field(default_factory=Window)  # where `pixels` lie in the original
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +44,7 @@ class Outputs:
     embedding: Features | None  # format 1 has none
     maps: NDArray[np.float32] | None = None  # logits, by segmentation class, row and column
     counts: dict[str, int] = field(default_factory=dict)  # of each class's regions in the maps
+    class_maps: NDArray[np.float32] | None = None  # for the classes of one task after another
 
     def map_probabilities(self) -> NDArray[np.float32]:
         assert self.maps is not None
@@ -74,7 +85,7 @@ class Classifier:
                 f"this picture is {kind}, and the model knows only {trained_on} "
                 f"{self.modality} images; use a model for this kind"
             )
-        return Input(prepared.pixels, thumbnail(prepared.retina, self.modality))
+        return Input(prepared.pixels, thumbnail(prepared.retina, self.modality), prepared.window)
 
     def verdict(self, picture: Input) -> Verdict:
         return self.check.verdict(self.check.run(picture.thumbnail)) if self.check else Verdict()
@@ -90,6 +101,7 @@ class Classifier:
                 embedding=arrays[FEATURES][at] if FEATURES in arrays else None,
                 maps=arrays[MAPS][at] if MAPS in arrays else None,
                 counts=self._count_regions(arrays[MAPS][at]) if MAPS in arrays else {},
+                class_maps=arrays[CLASS_MAPS][at] if CLASS_MAPS in arrays else None,
             )
             for at in range(len(pictures))
         ]

@@ -39,6 +39,7 @@ class Calibration(Settings):
     images: int = 0
     before: Outcomes | None = None
     after: Outcomes | None = None
+    median_ood_score: float | None = Field(default=None, gt=0)  # of those images, if enough
     notes: tuple[str, ...] = ()
 
 

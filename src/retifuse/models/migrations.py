@@ -16,7 +16,9 @@ def migrate_manifest(content: dict[str, Any]) -> dict[str, Any]:
     """Formats 1 to 3 have one task, which their class names imply, and no threshold to clear."""
     if content["format_version"] >= 4:
         return content
-    limits, origin = content.get("thresholds", {}), content["provenance"]
+    limits, origin = content.get("thresholds", {}), content.get("provenance")
+    if not (origin and "classes" in content):
+        return content  # which validation then refuses, naming all that it lacks
     doubt = 1 - limits.get("confidence", 0)
     counts = np.array([origin["training_images"].get(name, 1) for name in content["classes"]])
     drawn = counts ** (1 - origin["recipe"]["training"].get("balance", 0))

@@ -1,0 +1,102 @@
+"""Writing heat maps and lesion pictures, from the very pass that made the prediction."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import cast
+
+import cv2
+
+from retifuse.errors import RetifuseError
+from retifuse.files import StrPath, replacing
+from retifuse.images.discovery import HEATMAP_SUFFIX, LESIONS_SUFFIX, STREAMS_SUFFIX
+from retifuse.images.encoding import at_most
+from retifuse.images.scan import Pixels
+from retifuse.inference.lesions import outlined
+from retifuse.inference.overlays import LARGEST_SIDE, Heatmap, evidence_for
+from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
+from retifuse.inference.predictor import Picture, Predictor
+from retifuse.inference.sources import Named
+from retifuse.parallel import map_in_order
+from retifuse.tasks import segmentation_task
+
+
+class OverlayWriter:
+    """Predicts, and draws for each labelled picture. It must get a job's files in their order."""
+
+    def __init__(
+        self, predictor: Predictor, heatmaps: StrPath | None, lesions: StrPath | None
+    ) -> None:
+        if lesions and not any(map(segmentation_task, predictor.tasks.values())):
+            raise RetifuseError(
+                "This model outlines no lesions. Leave out --lesions, or use `fundus`."
+            )
+        self._predictor = predictor
+        self._heatmaps, self._lesions = (Path(one) if one else None for one in (heatmaps, lesions))
+        self._taken, self._numbers = set[str](), dict[str, int]()
+        for folder in filter(None, [self._heatmaps, self._lesions]):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def predict_cases(self, sources: Iterable[Named]) -> Iterator[list[Prediction]]:
+        named = ((self._stem(case.name), (case, source)) for case, source in sources)
+        return map_in_order(lambda pair: self._predict(*pair), named, ahead=1)
+
+    def complete(self, source: Named, rows: list[Prediction]) -> list[Prediction]:
+        """Rows from an earlier start or another machine. Only a missing overlay costs work."""
+        stem = self._stem(source[0].name)
+        return self._predict(stem, source) if any(map(self._lacks_overlay, rows)) else rows
+
+    def _lacks_overlay(self, row: Prediction) -> bool:
+        paths = [row.heatmap] * bool(self._heatmaps)
+        paths += [row.lesions] * bool(self._lesions and row.counts)
+        is_drawn = row.label is not None and row.frame != WHOLE_VOLUME
+        return is_drawn and not all(map(os.path.isfile, paths))
+
+    def _predict(self, stem: str, source: Named) -> list[Prediction]:
+        return [self._draw(stem, picture) for picture in self._predictor.inspect(*source)]
+
+    def _draw(self, stem: str, picture: Picture) -> Prediction:
+        row, model, given, outputs = picture.row, picture.model, picture.input, picture.outputs
+        if not (row.label is not None and model and given and outputs) or picture.frame is None:
+            return row
+        name = f"{stem}.{row.frame:03}" if row.frame else stem
+        shown = at_most(picture.frame, LARGEST_SIDE)
+        if folder := self._heatmaps:
+            evidence = evidence_for(model, given.pixels, outputs, row.label)
+            heatmap = Heatmap.of(model, evidence, given.window, shown)
+            path = _save(folder / (name + HEATMAP_SUFFIX), heatmap.overlay())
+            if heatmap.streams:
+                _save(folder / (name + STREAMS_SUFFIX), heatmap.stream_panels())
+            shares = "; ".join(f"{stream} {share:.2f}" for stream, share, _ in heatmap.streams)
+            row = replace(row, heatmap=path, stream_shares=shares)
+        if (folder := self._lesions) and row.counts:
+            maps = {
+                lesion: given.window.put_back(
+                    cast(Pixels, cv2.convertScaleAbs(values, alpha=255)), *shown.shape[1::-1]
+                )
+                for lesion, values in zip(row.counts, outputs.map_probabilities(), strict=True)
+            }
+            for lesion, values in maps.items():
+                _save(folder / (name + "." + re.sub(r"[^\w -]", "_", lesion) + ".png"), values)
+            path = _save(folder / (name + LESIONS_SUFFIX), outlined(shown, maps, row.counts))
+            row = replace(row, lesions=path)
+        return row
+
+    def _stem(self, file: str) -> str:
+        """Files of one name in different folders are numbered, in the order of their rows."""
+        stem = name = PurePath(file).name.strip("<>")[:150]
+        while name.casefold() in self._taken:
+            self._numbers[stem] = self._numbers.get(stem, 1) + 1
+            name = f"{stem}-{self._numbers[stem]}"
+        self._taken.add(name.casefold())
+        return name
+
+
+def _save(path: Path, pixels: Pixels) -> str:
+    """OpenCV's default PNG settings are its fastest, and several times faster than Pillow's."""
+    ordered = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+    with replacing(path) as scratch:
+        scratch.write_bytes(cv2.imencode(".png", ordered)[1].tobytes())
+    return str(path)

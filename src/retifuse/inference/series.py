@@ -1,0 +1,75 @@
+"""Joining the files of a DICOM series, one for each B-scan, into a volume."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
+
+from retifuse.inference.predictions import Prediction
+from retifuse.inference.volumes import summarise_volume
+
+T = TypeVar("T")
+
+_FILES_BETWEEN_SLICES = 4096  # a series in several folders is awaited this long
+
+
+@dataclass
+class _Group(Generic[T]):
+    key: tuple[str, ...] | None  # None for a file that stands alone
+    files: dict[tuple[int, ...], tuple[T, list[Prediction]]] = field(default_factory=dict)
+    folder: str = ""  # of its latest file
+    last: int = 0  # and that file's number in the job
+
+
+def join_series(
+    files: Iterable[tuple[T, list[Prediction]]],
+) -> Iterator[tuple[T, list[Prediction]]]:
+    """Each source with its rows. A series stands where its first file stood.
+
+    It has a row for each slice, in order, then a summary; its source is that of the first slice.
+    """
+    queue: deque[_Group[T]] = deque()
+    awaited: dict[tuple[str, ...] | None, _Group[T]] = {}
+    for number, (source, rows) in enumerate(files):
+        row, key = rows[0], _series_key(rows)
+        group = awaited.get(key)
+        if not group or row.position in group.files:  # a position again begins another copy
+            queue.append(group := _Group(key))
+            if key:
+                awaited[key] = group
+        group.files[row.position] = source, rows
+        group.folder, group.last = os.path.dirname(row.file), number
+        while queue:
+            first = queue[0]
+            if awaited.get(first.key) is first:
+                if first.folder == group.folder or number - first.last < _FILES_BETWEEN_SLICES:
+                    break
+                del awaited[first.key]
+            yield from _joined(queue.popleft())
+    for group in queue:
+        yield from _joined(group)
+
+
+def _series_key(rows: list[Prediction]) -> tuple[str, ...] | None:
+    row, *others = rows
+    if others or not row.series or row.modality == "fundus" or row.role != "picture":
+        return None
+    return row.series, row.patient, row.case.issuer, row.eye, row.date
+
+
+def _joined(group: _Group[T]) -> Iterator[tuple[T, list[Prediction]]]:
+    files = list(group.files.values())
+    orders = [one for one in zip(*group.files, strict=True) if len(set(one)) == len(files)]
+    if len(files) == 1 or not orders or all(rows[0].modality != "oct" for _, rows in files):
+        yield from files
+        return
+    start = min(orders[0])
+    step = math.gcd(*(number - start for number in orders[0]))
+    ordered = sorted(zip(orders[0], files, strict=True))
+    slices = [
+        replace(row, case=replace(row.case, frame=1 + (number - start) // step), role="slice")
+        for number, (_, (row,)) in ordered
+    ]
+    yield ordered[0][1][0], [*slices, summarise_volume(slices)]

@@ -1,0 +1,104 @@
+"""Volumes that come as a file for each B-scan."""
+
+import csv
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from device_files import TOMOGRAPHY, dicom, item, write_dicom, write_series, write_xml
+from drawing import bscan, fundus
+from drawn_rows import OCT, sure
+
+import retifuse
+from retifuse.inference.series import join_series
+
+SICK = ["NORMAL", "NORMAL", "DME", "DME", "NORMAL"]
+FRAMES = [bscan(9100 + at, label) for at, label in enumerate(SICK)]
+HEALTHY = [bscan(9100 + at) for at in range(5)]
+
+
+def table(rows):
+    return [(row.frame, row.label) for row in rows]
+
+
+def test_a_series_gives_the_rows_of_the_same_volume_in_one_file(oct_model, tmp_path):
+    write_series(tmp_path / "series", FRAMES)
+    whole = oct_model.predict(write_dicom(tmp_path / "one", dicom(np.array(FRAMES), TOMOGRAPHY)))
+    rows = oct_model.predict(tmp_path / "series")
+    assert table(rows) == [*enumerate(SICK, 1), ("all", "DME")]
+    assert [(r.probabilities, r.reason) for r in rows] == [
+        (r.probabilities, r.reason) for r in whole
+    ]
+
+
+def test_mixed_series_stay_apart_and_count_by_their_summaries(oct_run, shell, tmp_path):
+    write_series(tmp_path / "in", FRAMES, ImageLaterality="R")
+    write_series(tmp_path / "in", HEALTHY, "1.2.4", start=6, ImageLaterality="L")
+    result = shell("predict", tmp_path / "in", "--model", oct_run, "--by", "eye")
+    rows = {row["eye"]: row for row in csv.DictReader(io.StringIO(result.out))}
+    assert {eye: row["label"] for eye, row in rows.items()} == {"right": "DME", "left": "NORMAL"}
+    assert rows["right"]["reason"] == "DME on slices 3, 4 of 5"
+
+
+def test_a_series_gets_one_dicom_report(oct_run, tmp_path):
+    pytest.importorskip("highdicom", reason="needs the serve extra")
+    write_series(tmp_path / "in", FRAMES, StudyInstanceUID="1.2")
+    options = {"models": [oct_run], "dicom_reports": tmp_path / "reports"}
+    retifuse.predict(tmp_path / "in", tmp_path / "out.csv", **options)
+    (report,) = (tmp_path / "reports").iterdir()
+    assert b"DME on slices 3, 4 of 5" in report.read_bytes()
+
+
+@pytest.mark.parametrize(("fault", "note"), [("lost", "1 missing"), ("cut", "slice 3 could not")])
+def test_a_lost_or_damaged_slice_is_named(oct_model, tmp_path, fault, note):
+    path = write_series(tmp_path, HEALTHY)[2]
+    path.unlink() if fault == "lost" else path.write_bytes(path.read_bytes()[:-9000])
+    summary = oct_model.predict(tmp_path)[-1]
+    assert (summary.frame, summary.action, note in summary.reason) == ("all", "review", True)
+
+
+def test_the_position_in_the_stack_comes_before_the_instance_number(oct_model, tmp_path):
+    for at, frame in enumerate(FRAMES):
+        dataset = dicom(frame, TOMOGRAPHY, SeriesInstanceUID="1.2", InstanceNumber=3 * at % 5)
+        content = [item(InStackPositionNumber=at + 1)]
+        dataset.PerFrameFunctionalGroupsSequence = [item(FrameContentSequence=content)]
+        write_dicom(tmp_path / str(9 - at), dataset)
+    assert table(oct_model.predict(tmp_path))[:-1] == list(enumerate(SICK, 1))
+
+
+def test_photographs_in_one_series_are_no_volume(oct_model, tmp_path):
+    for at in (1, 2):
+        write_dicom(tmp_path / str(at), dicom(fundus(), SeriesInstanceUID="1.2", InstanceNumber=at))
+    assert [row.frame for row in oct_model.predict(tmp_path)] == [None, None]
+
+
+def frames_after_joining(*files):
+    normal = sure(OCT, "NORMAL")
+    rows = (
+        [replace(normal, case=replace(normal.case, name=name), series=series, position=(0, number))]
+        for name, series, number in files
+    )
+    return [[row.frame for row in own] for _, own in join_series(enumerate(rows))]
+
+
+def test_copies_steps_and_other_folders():
+    volume = [("a/1", "s", 20), ("b/x", "", 0), ("c/1", "s", 10), ("d/1", "s", 30)]
+    assert frames_after_joining(*2 * volume) == 2 * [[1, 2, 3, "all"], [None]]
+    assert frames_after_joining(*3 * [("a/1", "s", 0)]) == 3 * [[None]]
+
+
+def test_a_finished_series_does_not_hold_back_a_long_job():
+    normal = sure(OCT, "NORMAL", name="b/x")
+    own = replace(sure(OCT, "NORMAL", name="a/x"), series="s")
+    files = enumerate([*([replace(own, position=(at,))] for at in (1, 2)), *9000 * [[normal]]])
+    assert len(next(join_series(files))[1]) == 3
+    assert next(files)[0] < 5000
+
+
+def test_a_folder_with_heidelbergs_xml_is_one_volume(oct_model, tmp_path):
+    write_xml(tmp_path / "export", [("L", "Volume", FRAMES)])
+    rows = oct_model.predict(tmp_path)
+    assert table(rows) == [*enumerate(SICK, 1), ("all", "DME")]
+    (eye,) = retifuse.sum_up(rows, "eye")
+    assert (eye.patient, eye.eye, eye.date, eye.action) == ("Ü7", "left", "2026-03-01", "refer")
