@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from retifuse.comparison.comparing import compare
     from retifuse.datasets.auditing import Audit, audit
     from retifuse.datasets.headings import Columns
-    from retifuse.evaluation.evaluating import Evaluation, evaluate
+    from retifuse.evaluation.evaluating import evaluate
+    from retifuse.evaluation.results import Evaluation
     from retifuse.inference.aggregation import sum_up
     from retifuse.inference.embedding import Embeddings
     from retifuse.inference.job import embed, predict
@@ -56,7 +57,8 @@ __all__ = [
 _HOMES = {
     "datasets.auditing": ("Audit", "audit"),
     "datasets.headings": ("Columns",),
-    "evaluation.evaluating": ("Evaluation", "evaluate"),
+    "evaluation.evaluating": ("evaluate",),
+    "evaluation.results": ("Evaluation",),
     "models.folder": ("info",),
     "inference.aggregation": ("sum_up",),
     "inference.loading": ("Model", "load"),

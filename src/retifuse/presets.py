@@ -244,6 +244,13 @@ def display_name(name: str, task: Task | None = None) -> str:
     return _DISPLAY_NAMES.get(name_key(name), words.capitalize() if words.islower() else words)
 
 
+def covered_by(label: str, task: Task) -> list[str]:
+    """The task's classes for which the label is a broader term."""
+    wet, dry = ("CNV",), ("DRUSEN",)
+    terms = {"amd": wet + dry, "armd": wet + dry, "wet_amd": wet, "namd": wet, "dry_amd": dry}
+    return [name for name in terms.get(name_key(label), ()) if name in task.classes]
+
+
 def snomed_code(task: Task, label: str) -> tuple[str, str] | None:
     """The SNOMED CT code of a finding, and its meaning."""
     finding = task.name if task.kind == "binary" and label == PRESENT else label

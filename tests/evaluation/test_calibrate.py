@@ -79,7 +79,7 @@ def test_a_stored_run_answers_as_it_did(tmp_path, number, confidence):
 def test_a_model_of_format_1_gains_calibration_and_a_gate(site, tmp_path):
     retifuse.calibrate(site, FORMAT_1, tmp_path / "ours")
     manifest = json.loads((tmp_path / "ours" / "manifest.json").read_text())
-    assert manifest["format_version"] == 3
+    assert manifest["format_version"] == 4
     assert "kind" in manifest["checks"]
     assert "non-commercial" in manifest["provenance"]["terms"][0]
 
@@ -88,6 +88,28 @@ def test_a_stored_record_still_knows_its_images(tmp_path):
     data = oct_folders(tmp_path, patients=5, scans=1)
     seen = index_cases(load_dataset(data).cases)
     assert (
-        SeenImages.load(FORMAT_1.with_name("format-3") / "model.seen.npz").holds(seen.hashes).sum()
+        SeenImages.load(FORMAT_1.with_name("format-3") / "model.seen.npz")
+        .contains(seen.hashes)
+        .sum()
         == 12
     )
+
+
+def test_calibrate_prints_the_shares_that_evaluate_finds_before_and_after(
+    oct_run, site, shell, tmp_path
+):
+    printed = shell("calibrate", site, "--model", oct_run, "-o", tmp_path / "ours").out
+    for stage, model in (("Before", oct_run), ("After", tmp_path / "ours")):
+        found = retifuse.evaluate(site, model, overlap="score").metrics
+        missed = f"{found['missed_share']:.1%} ({found['n_missed']} of 24)"
+        cleared = f"{found['cleared_share']:.1%} ({found['n_cleared']} of 8)"
+        (line,) = (line for line in printed.splitlines() if line.startswith(stage))
+        assert f"missed share {missed}, cleared share {cleared}" in line
+
+
+def test_images_of_which_none_needs_referral_move_no_threshold(oct_run, tmp_path):
+    for number in range(12):
+        save(tmp_path / "data" / "NORMAL" / f"{number}.png", bscan(5000 + number))
+    fitted = retifuse.calibrate(tmp_path / "data", oct_run, tmp_path / "ours").manifest
+    assert fitted.tasks == retifuse.info(oct_run).tasks
+    assert any("No image needs referral" in note for note in fitted.calibration.notes)

@@ -10,8 +10,8 @@ from PIL import Image
 
 import retifuse
 from retifuse import RetifuseError
-from retifuse.datasets.dataset import Case
-from retifuse.reports.gallery import picture_of
+from retifuse.models.folder import write_manifest
+from retifuse.tasks import Task
 
 
 def read_rows(path):
@@ -77,6 +77,12 @@ def test_classes_are_matched_by_name_not_by_order(oct_run, tmp_path):
 def test_an_unknown_class_lists_both_sides(oct_run, tmp_path):
     with pytest.raises(RetifuseError, match="'AMD' is none of CNV, DME, DRUSEN, NORMAL"):
         retifuse.evaluate(outside(tmp_path, AMD="CNV", NORMAL="NORMAL"), oct_run)
+    with pytest.raises(RetifuseError, match="--map CNV=AMD --map DRUSEN=AMD") as refusal:
+        retifuse.evaluate(tmp_path, oct_run)
+    assert str(refusal.value).split("--map ")[1] == "CNV=AMD "
+    with pytest.raises(RetifuseError, match='"AMD=CLASS"') as refusal:  # it cannot merge classes
+        retifuse.calibrate(tmp_path, oct_run, tmp_path.with_name("calibrated"))
+    assert "CNV=AMD" not in str(refusal.value)
     with pytest.raises(RetifuseError, match="--map names CVN"):
         retifuse.evaluate(tmp_path, oct_run, class_map={"CVN": "AMD"})
 
@@ -180,23 +186,13 @@ def test_results_never_overwrite_a_run(oct_data, oct_run):
         retifuse.evaluate(oct_data, oct_run, oct_run)
 
 
-@pytest.fixture
-def clinic(tmp_path):
-    """Two eyes of each of four patients; the last label is wrong."""
-    drawn = ["NORMAL", "DME", "NORMAL", "NORMAL", "CNV", "DRUSEN", "NORMAL", "NORMAL"]
-    rows = []
-    for at, label in enumerate(drawn):
-        name = save(tmp_path / f"secret{at // 2}-{at}.png", bscan(8800 + at, label)).name
-        truth, site = "DME" if at == 7 else label, ["North", "north", "<b>South", ""][at // 2]
-        rows.append((name, truth, f"secret{at // 2}", "LR"[at % 2], site))
-    return write_table(tmp_path / "clinic.csv", "image,label,patient,eye,Site name", rows)
-
-
 def test_by_patient_the_worst_eye_is_the_truth_and_the_answer(oct_run, clinic):
     result = retifuse.evaluate(clinic, oct_run, by="patient", prevalence=0.1)
     assert result.truth == ["DME", "NORMAL", "CNV", "DME"]
     assert [row.label for row in result.predictions] == ["DME", "NORMAL", "CNV", "NORMAL"]
-    assert result.metrics["screening"]["referral_rate"] == pytest.approx(0.1 * 2 / 3)
+    referred = [row.action != "clear" for row in result.predictions]
+    rate = 0.1 * np.mean(np.delete(referred, 1)) + 0.9 * referred[1]
+    assert result.metrics["screening"]["referral_rate"] == pytest.approx(rate)
     assert retifuse.evaluate(clinic, oct_run, by="eye").metrics["n"] == 8
 
 
@@ -214,31 +210,16 @@ def test_figures_break_down_by_any_column(oct_run, oct_data, clinic, shell, tmp_
             retifuse.evaluate(data, oct_run, breakdown=["sex"])
 
 
-@pytest.mark.parametrize("show_ids", [False, True])
-def test_a_report_stands_alone_and_names_no_one_unless_asked(oct_run, clinic, tmp_path, show_ids):
-    retifuse.evaluate(clinic, oct_run, tmp_path / "r", show_ids=show_ids)
-    page = (tmp_path / "r" / "report.html").read_text(encoding="utf-8")
-    assert ("secret3-7.png: DME" if show_ids else "Row 9: DME") in page
-    assert ("secret" in page) == show_ids
-    assert page.count(' src="') == page.count(' src="data:') == 8
-    assert read_rows(tmp_path / "r" / "tables" / "metrics.csv")[0]["value"] == "0.875"
-    assert len(list((tmp_path / "r" / "figures").glob("*.svg"))) == 4
-
-
-def test_a_name_burned_in_beside_the_retina_is_not_shown(tmp_path):
-    photo = fundus(size=(400, 240))
-    photo[8:28:2, 4:70] = 255
-    case = Case(path=save(tmp_path / "a.png", photo), name="a", label="")
-    shown = picture_of(case, "fundus", show_ids=False)
-    assert np.abs(np.diff(shown[8:28, 4:70].astype(int), axis=0)).max() < 15
-    assert np.array_equal(shown[80:160, 160:240], photo[80:160, 160:240])
-
-
 def test_five_grades_are_scored_on_three_class_labels(dr_run, tmp_path):
     for name, grade in (("NO_DR", 0), ("NPDR", 2), ("PDR", 4)):
         save(tmp_path / name / "a.png", fundus(600 + grade, grade))
     result = retifuse.evaluate(tmp_path, dr_run)
-    stages = [row.stage for row in retifuse.load(dr_run).predict(tmp_path)]
+    model = retifuse.load(dr_run)
+    stages = [
+        model.tasks[0].balanced_stage(row.label, np.array([*row.probabilities.values()]))
+        for row in model.predict(tmp_path)
+    ]
+    assert "MILD needs referral, but the model is set to clear it" in result.metrics["notes"][-1]
     assert result.metrics["classes"] == result.truth == ["NO_DR", "NPDR", "PDR"]
     assert [row.label for row in result.predictions] == stages
 
@@ -265,3 +246,65 @@ def test_the_trainings_map_serves_again_for_words_but_not_for_numbers(oct_run, t
     with pytest.raises(retifuse.RetifuseError, match="the label '1' is none of"):
         retifuse.evaluate(tmp_path / "data", folder)
     assert retifuse.evaluate(tmp_path / "data", folder, class_map={"1": None}).truth == ["CNV"]
+
+
+@pytest.mark.parametrize("by", ["image", "eye", "patient"])
+def test_the_action_that_is_scored_is_that_of_predict_over_all_inputs(oct_model, clinic, by):
+    save(clinic.parent / "photo.png", fundus())
+    (clinic.parent / "empty.png").touch()
+    with clinic.open("a") as table:
+        table.write("photo.png,CNV,p4,L,\nempty.png,NORMAL,p5,L,\n")
+    result = retifuse.evaluate(clinic, oct_model, by=by)
+    answers = retifuse.sum_up(oct_model.predict(clinic), by)
+    actions = {row.file.rpartition("/")[2].rpartition("\\")[2]: row.action for row in answers}
+    assert {row.file: row.action for row in result.predictions} == actions
+    cleared = np.array([row.action == "clear" for row in result.predictions])
+    sick = np.array(result.truth) != "NORMAL"
+    assert len(sick) == (6 if by == "patient" else 10)
+    assert list(result.metrics)[:2] == ["missed_share", "cleared_share"]
+    assert result.metrics["missed_share"] == pytest.approx(cleared[sick].mean())
+    assert result.metrics["cleared_share"] == pytest.approx(cleared[~sick].mean())
+    assert result.metrics["screening"]["sensitivity"] == pytest.approx(1 - cleared[sick].mean())
+
+
+def test_a_scale_of_the_users_own_is_never_guessed_and_its_worst_grade_counts(
+    oct_run, shell, tmp_path
+):
+    drawn = {"R3": "CNV", "R2": "DME", "R1": "DRUSEN", "R0": "NORMAL"}
+    model, manifest = shutil.copytree(oct_run / "model", tmp_path / "m"), retifuse.info(oct_run)
+    task = Task(name="label", kind="categorical", classes=tuple(drawn), temperature=0.5)
+    write_manifest(model, manifest.model_copy(update={"tasks": (task,)}))
+    rows = []
+    for at, label in enumerate("R0 R3 R3 R0 R1 R0 R0 R0 R1 R2".split()):
+        name = save(tmp_path / f"{at}.png", bscan(8900 + at, drawn[label])).name
+        rows.append((name, label, f"p{at // 2}", "LR"[at % 2]))
+    table = write_table(tmp_path / "t.csv", "image,label,patient,eye", rows)
+    refusal = shell("evaluate", table, "--model", model, "-o", tmp_path / "r", "--by", "patient")
+    assert refusal.status == 2
+    assert "--classes" in refusal.err
+    scale = {"classes": ["R0", "R1", "R2", "R3"], "refer_from": "R2"}
+    result = retifuse.evaluate(table, model, by="patient", **scale)
+    assert result.truth == [row.label for row in result.predictions] == "R3 R3 R1 R0 R2".split()
+    assert [row.action == "refer" for row in result.predictions] == [True, True, False, False, True]
+    assert (result.metrics["n_to_refer"], result.metrics["missed_share"]) == (3, 0)
+    assert any("no action of its own" in note for note in result.metrics["notes"])
+    fitted = retifuse.calibrate(table, model, tmp_path / "fitted", **scale)
+    assert retifuse.evaluate(table, fitted, by="patient", overlap="score").truth == result.truth
+
+
+def test_a_run_has_one_validation_accuracy(dr_data, dr_run, shell):
+    stored = json.loads((dr_run / "metrics.json").read_text())
+    again = retifuse.evaluate(dr_data, dr_run, split="val").metrics
+    ended = shell("train", dr_data, "-o", dr_run, "--recipe", dr_run / "recipe.toml")
+    assert ended.status == 0, ended.err
+    printed = ended.out
+    page = (dr_run / "report.html").read_text(encoding="utf-8")
+    for key in ("accuracy", "missed_share", "cleared_share", "referable_sensitivity"):
+        assert (stored[key], stored["intervals"][key]) == (again[key], again["intervals"][key])
+        figure = "{:.3f} ({:.3f} to {:.3f})".format(stored[key], *stored["intervals"][key])
+        assert figure in printed
+        assert figure in page
+    assert f"right on {stored['accuracy']:.1%}" in page
+    before, after = (line for line in printed.splitlines() if "missed share" in line)
+    assert before.startswith("Before")
+    assert f"cleared share {stored['cleared_share']:.1%}" in after

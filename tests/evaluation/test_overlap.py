@@ -10,6 +10,8 @@ from PIL import Image
 
 import retifuse
 from retifuse import RetifuseError
+from retifuse.datasets.loader import load_dataset
+from retifuse.evaluation.selection import Candidates, select
 
 
 @pytest.fixture(scope="module")
@@ -97,5 +99,8 @@ def test_a_model_apart_from_its_record_says_so_and_so_do_its_heirs(oct_run, site
     ("model", "data", "n"), [("oct", "kermany", 141), ("fundus", "idrid", 104)]
 )
 def test_a_starter_knows_its_own_public_images(shared, model, data, n):
-    columns = retifuse.Columns(split="none")
-    assert retifuse.evaluate(shared / data, model, columns=columns).metrics["n"] == n
+    cases = load_dataset(shared / data, retifuse.Columns(split="none")).cases
+    (selection,) = select(
+        [Candidates(retifuse.load(model), cases, lambda *_: None)], None, "exclude"
+    )
+    assert len(selection.cases) == n

@@ -19,7 +19,7 @@ from retifuse.datasets.loader import Data
 from retifuse.datasets.seen_images import SeenImages
 from retifuse.datasets.splits import stratified_group_split
 from retifuse.errors import RejectedImageError, RetifuseError
-from retifuse.evaluation.selection import EVERYTHING, Overlap, Selection, choose_split, select
+from retifuse.evaluation.selection import Candidates, Overlap, Selection, choose_split, select
 from retifuse.evaluation.truth import (
     ClassMerge,
     in_model_classes,
@@ -35,6 +35,7 @@ from retifuse.models.manifest import TrustSettings
 from retifuse.models.provenance import record_path
 from retifuse.progress import log
 from retifuse.settings import describe_invalid
+from retifuse.tasks import Task
 
 FEWEST_IMAGES = 10
 
@@ -84,11 +85,14 @@ def calibrate(
         has_val = any(case.split == "val" for case in dataset.cases)
         split = choose_split(dataset, split) if split else "val" if has_val else None
         unmerged = ClassMerge(main, main, dict(zip(main.classes, main.classes, strict=True)))
-        dataset, _ = in_model_classes(dataset, split or EVERYTHING, unmerged, rename, further)
+        sources = {case.source for case in dataset.cases}
+        dataset, _ = in_model_classes(dataset, split, unmerged, rename, further, can_merge=False)
+        for source in sorted(sources - {case.source for case in dataset.cases}):
+            log.warning("%s has no %s split, so none of its images are used.", source, split)
         _copy(model.folder, scratch)
         calibrator = Calibrator(scratch, aims, len(dataset.cases))
-        observe = partial(_observe, calibrator)
-        selection = select(dataset.cases, model, split, overlap, observe, to_calibrate=True)
+        candidates = Candidates(model, dataset.cases, partial(_observe, calibrator))
+        (selection,) = select([candidates], split, overlap, to_calibrate=True)
         if hold_out and (has_test or (selection.split == "val" and not has_val)):
             raise RetifuseError(
                 f"{dataset.source} has a test split to evaluate on. Leave out --hold-out."
@@ -102,13 +106,8 @@ def calibrate(
             )
         for note in (*selection.notes, *map_notes):
             log.warning("%s", note)
-        index, images = (
-            selection.index,
-            [selection.observations.get(at, []) for at in selection.rows],
-        )
-        used = np.flatnonzero(list(map(bool, images)))
-        cases = [index.cases[at] for at in np.array(selection.rows)[used]]
-        calibrator.fit(cases, list(filter(None, images)), selection.groups[used], dataset.tasks)
+        _fit(calibrator, selection, dataset.tasks)
+        index = selection.index
         own = SeenImages.of(index.hashes, np.array(selection.rows), index.patients, trained=False)
         seen = selection.provenance.all_images() + own
         seen.save(record_path(Path(output), model_digest(scratch)))
@@ -123,6 +122,21 @@ def _observe(calibrator: Calibrator, number: int, _: Case, scans: list[Scan]) ->
                 number, calibrator.model.preprocess(scans[0].frames[0], scans[0])
             )
     return []
+
+
+def _fit(
+    calibrator: Calibrator, selection: Selection[list[Observation]], tasks: Sequence[Task]
+) -> None:
+    cases, images = selection.cases, [selection.observations.get(at, []) for at in selection.rows]
+    used = [at for at, observations in enumerate(images) if observations]
+    if 0 < len(used) < len(images):
+        log.warning(
+            "%d images are not used: they are unreadable, volumes, or of another kind.",
+            len(images) - len(used),
+        )
+    calibrator.fit(
+        [cases[at] for at in used], [images[at] for at in used], selection.groups[used], tasks
+    )
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -130,7 +130,8 @@ class Calibrator:
         for at, task in enumerate(classification_tasks(tasks)):
             logits: Floats = np.array([o.outputs.logits[at] for own in images for o in own], float)
             labels = [cases[row].targets.get(task.name) for row in rows.tolist()]
-            if (known := np.flatnonzero(list(map(bool, labels)))).size:
+            known = np.flatnonzero(list(map(bool, labels)))
+            if known.size and not (task.is_screening and set(labels).isdisjoint(task.referred)):
                 weights = np.where(is_copy[known], copy_weight, 1)
                 evidence = Evidence(
                     logits=logits[known],
@@ -141,8 +142,9 @@ class Calibrator:
                 )
                 fitted[at] = task = fit_task(task, evidence, self._aims, notes, is_main=at == 0)
             else:
+                lack = "needs referral" if known.size else "has a label"
                 notes.append(
-                    f"No image has a label for {task.name}, so its thresholds are not fitted."
+                    f"No image {lack} for {task.name}, so its thresholds stay as they were."
                 )
             if task.is_screening:
                 is_caught |= task.risk(softmax(logits, task.temperature)) >= task.thresholds.clear
@@ -167,13 +169,17 @@ def _predictions(
 
 
 def _outcomes(rows: Sequence[Prediction], tasks: Sequence[Task]) -> Outcomes:
-    cleared, to_refer = is_cleared(rows), screening_truth(rows, tasks)[0]
+    """Counted as `evaluate` counts them, so an image with masks only is on neither side."""
+    cleared, (to_refer, others) = is_cleared(rows), screening_truth(rows, tasks)
+    if not (to_refer | others).any():
+        others = ~others
+    is_ok = np.array([row.status == "ok" for row in rows])
     return Outcomes(
-        to_refer=to_refer.sum(),
-        missed=int(np.sum(cleared & to_refer)),
-        others=int(np.sum(~to_refer)),
-        cleared=int(np.sum(cleared & ~to_refer)),
-        ok=sum(row.status == "ok" for row in rows),
+        to_refer=int(to_refer.sum()),
+        missed=int(cleared[to_refer].sum()),
+        others=int(others.sum()),
+        cleared=int(cleared[others].sum()),
+        ok=int(is_ok[to_refer | others].sum()),
     )
 
 

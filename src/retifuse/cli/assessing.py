@@ -7,7 +7,17 @@ import typer
 
 import retifuse
 from retifuse.cli import display
-from retifuse.cli.options import By, Data, Folder, ModelName, Overlap, ShowIds, finish, reads_labels
+from retifuse.cli.options import (
+    MODEL_HELP,
+    By,
+    Data,
+    Folder,
+    ModelName,
+    Overlap,
+    ShowIds,
+    finish,
+    reads_labels,
+)
 from retifuse.errors import RetifuseError
 
 
@@ -30,7 +40,14 @@ def audit(
 @reads_labels
 def evaluate(
     data: Data,
-    model: ModelName,
+    model: Annotated[
+        list[str],
+        typer.Option(
+            "--model",
+            metavar="MODEL",
+            help=f"{MODEL_HELP} Repeat it to compare models with the first.",
+        ),
+    ],
     output: Folder,
     split: Annotated[
         str | None, typer.Option(help="train, val, test or all. By default test, if there is one.")
@@ -42,13 +59,18 @@ def evaluate(
     ] = None,
     breakdown: Annotated[
         list[str] | None,
-        typer.Option(metavar="COLUMN", help="Give figures for each value in this column."),
+        typer.Option(
+            metavar="COLUMN",
+            help="Give figures for each group in this column. age:50,65 says where to cut.",
+        ),
     ] = None,
     show_ids: ShowIds = False,
     **labels: Any,
 ) -> None:
-    """Score a model on labelled images, with 95 % intervals."""
-    metrics = retifuse.evaluate(
+    """Score one model or several on labelled images, with 95 % intervals."""
+    from retifuse.cli.figures import metrics_text
+
+    result = retifuse.evaluate(
         data,
         model,
         output,
@@ -59,9 +81,11 @@ def evaluate(
         breakdown=breakdown or (),
         show_ids=show_ids,
         **labels,
-    ).metrics
-    display.show(display.metrics_text(metrics))
-    finish(with_faults=metrics["n_error"] > 0)
+    )
+    parts = [f"{name}. {metrics_text(one.metrics)}" for name, one in result.models.items()]
+    parts.append(repr(result) if parts else metrics_text(result.metrics))
+    display.show("\n\n".join([*parts, f"Report: {output / 'report.html'}"]))
+    finish(with_faults=result.metrics["n_error"] > 0)
 
 
 @reads_labels

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -91,59 +91,9 @@ def audit_text(audit: Audit) -> str:
     return "\n".join(lines)
 
 
-def metrics_text(metrics: Mapping[str, Any]) -> str:
-    from retifuse.reports.wording import CLEARING, SCREENING, headlines, with_interval
-
-    counts = (
-        f"Split {metrics['split']}: {metrics['n']} {metrics['by']}s, of which "
-        f"{metrics['n_labelled']} ({metrics['coverage']:.1%}) got a label and {metrics['n_ok']} "
-        f"({metrics['ok_share']:.1%}) are ok. In brackets: 95 % intervals."
-    )
-    classes = metrics["classes"]
-    rows = [[name, *row] for name, row in zip(classes, metrics["confusion_matrix"], strict=True)]
-    matrix = table([["truth \\ predicted", *classes], *rows], align=">")
-    parts = [counts, table(headlines(metrics).items()), matrix, *_further_tasks(metrics)]
-    if metrics["screening"]:
-        parts.append(
-            "Actions: " + ", ".join(f"{n} {name}" for name, n in metrics["actions"].items())
-        )
-    if (referrals := metrics["screening"]) and referrals["prevalence_is_stated"]:
-        figures = table(headlines(referrals, SCREENING).items())
-        parts.append(f"Screening at a prevalence of {referrals['prevalence']:.1%}:\n{figures}")
-    keys = [*(CLEARING if metrics["screening"] else ()), "accuracy"]
-    for column, groups in metrics["breakdown"].items():
-        lines = [
-            [
-                value,
-                g["n"],
-                g["n_labelled"],
-                *(with_interval(g[k], g["intervals"][k]) for k in keys),
-            ]
-            for value, g in groups.items()
-        ]
-        parts.append(table([[column, "n", "labelled", *keys], *lines]))
-    return "\n\n".join(parts)
-
-
-def _further_tasks(metrics: Mapping[str, Any]) -> Iterator[str]:
-    from retifuse.reports.wording import headlines, with_interval
-
-    for name, own in list(metrics["tasks"].items())[1:]:
-        if own["kind"] == "segmentation":
-            figures = {
-                f"Pixel AUPR, {lesion}": with_interval(
-                    scores["aupr"], own["intervals"]["per_class"][lesion]["aupr"]
-                )
-                for lesion, scores in own["per_class"].items()
-            }
-        else:
-            figures = headlines(own)
-        if own["n"]:
-            yield f"Task {name}, on {own['n']} with a label:\n{table(figures.items())}"
-
-
 def run_text(run: Run) -> str:
     import retifuse
+    from retifuse.cli.figures import further_tasks_text
     from retifuse.models.description import describe_outcomes
     from retifuse.reports.wording import headlines
 
@@ -160,7 +110,7 @@ def run_text(run: Run) -> str:
         figures = table(headlines(metrics).items())
         parts[:0] = [
             f"On the {metrics['n']} validation images:\n{figures}",
-            *_further_tasks(metrics),
+            *further_tasks_text(metrics),
         ]
     return "\n\n".join(parts)
 

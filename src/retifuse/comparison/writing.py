@@ -14,7 +14,8 @@ from retifuse.comparison.verdict import verdict
 from retifuse.datasets.dataset import Case
 from retifuse.reports.gallery import Illustration, picture_of, preprocessing_stages
 from retifuse.reports.plots import confusion_matrix
-from retifuse.reports.report import Findings, Report, confusion_rows
+from retifuse.reports.report import Findings, Report
+from retifuse.reports.tables import confusion_rows
 from retifuse.spreadsheets import write_table
 from retifuse.training.recipe import Recipe
 
@@ -69,6 +70,7 @@ def write_comparison(
         rows=rows,
         verdict=verdict(rows),
         recipe=recipe,
+        data=", ".join(dict.fromkeys(case.source for case in cases)),
         classes=classes,
         disputed=disputed,
         stages=preprocessing_stages(cases[:20], recipe.preprocessing, show_ids=show_ids),

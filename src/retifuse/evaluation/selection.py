@@ -1,7 +1,8 @@
 """Which images of a data set may be scored with a given model."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Generic, Literal, TypeVar, get_args
 
 import numpy as np
@@ -19,9 +20,20 @@ from retifuse.models.provenance import Overlaps, TrainingProvenance
 
 Overlap = Literal["exclude", "new-patients", "score"]
 EVERYTHING = "all"
-
-
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Candidates(Generic[T]):
+    """A model, the cases in its classes, and what to make of each decoded file."""
+
+    model: Classifier
+    cases: list[Case]
+    observe: Callable[[int, Case, list[Scan]], T]
+
+    @property
+    def decode_side(self) -> int:
+        return self.model.manifest.preprocessing.decode_side
 
 
 @dataclass(kw_only=True)
@@ -61,70 +73,126 @@ def choose_split(dataset: Dataset, requested: str | None) -> str | None:
 
 
 def select(
-    cases: list[Case],
-    model: Classifier,
+    models: Sequence[Candidates[T]],
     split: str | None,
     overlap: Overlap,
-    observe: Callable[[int, Case, list[Scan]], T],
     *,
     to_calibrate: bool = False,
-) -> Selection[T]:
-    """Leaves out what trained the model and, unless they are asked for, its validation images.
+) -> list[Selection[T]]:
+    """Leaves out what trained any of the models and, unless asked for, their validation images.
 
-    `observe` gets each file as it is decoded, unless the run's split already rules it out.
+    All models have the same files. Each is observed as it is decoded, unless a run's split already
+    rules it out.
     """
     if overlap not in get_args(Overlap):
         raise RetifuseError(f"overlap is {overlap!r}. Choose from: {', '.join(get_args(Overlap))}.")
-    takes_validation = to_calibrate or split in ("val", EVERYTHING) or overlap == "score"
-    provenance, listed = TrainingProvenance.of(model.folder), [c for c in cases if c.split == split]
-    cases, record, default = (
-        listed or cases,
-        provenance.split_record,
-        "val" if to_calibrate else "test",
-    )
-    in_run = record.splits_by_digest() if record and not listed else {}
-    side, observations = model.manifest.preprocessing.decode_side, dict[int, T]()
+    selectors = [_Selector(one, split, to_calibrate) for one in models]
+    index = _index(models[0].cases, selectors)
+    copies = copy_groups(index.hashes)
+    selections = [selector.select(index, copies, overlap) for selector in selectors]
+    common = np.logical_and.reduce([selection.chosen for selection in selections])
+    if not common.any():
+        notes = dict.fromkeys(note for selection in selections for note in selection.notes)
+        raise RetifuseError(f"No image is left to score. {' '.join(notes)}")
+    for selector, selection in zip(selectors, selections, strict=True):
+        selector.finish(selection, common)
+    return selections
+
+
+class _Selector(Generic[T]):
+    def __init__(self, candidates: Candidates[T], split: str | None, to_calibrate: bool) -> None:
+        self.candidates, self._split, self._to_calibrate = candidates, split, to_calibrate
+        self._default = "val" if to_calibrate else "test"
+        self._provenance = TrainingProvenance.of(candidates.model.folder)
+        self._is_listed = any(case.split == split for case in candidates.cases)
+        record = None if self._is_listed else self._provenance.split_record
+        self._in_run = record.splits_by_digest() if record else {}
+        self._parts: dict[int, set[str]] = {}  # of the run's split, for each readable image
+        self._observations: dict[int, T] = {}
+
+    def visit(self, at: int, scans: list[Scan], digest: bytes) -> None:
+        self._parts[at] = parts = self._in_run.get(digest, set())
+        if self._split == EVERYTHING or not parts or (self._split or self._default) in parts:
+            self._observations[at] = self.candidates.observe(at, self.candidates.cases[at], scans)
+
+    def select(self, index: DatasetIndex, copies: Indices, overlap: Overlap) -> Selection[T]:
+        pairs = zip(index.cases, self.candidates.cases, strict=True)
+        index = replace(index, cases=[replace(one, targets=own.targets) for one, own in pairs])
+        split, chosen = self._split or EVERYTHING, np.ones(len(index.cases), bool)
+        if not self._is_listed:
+            split, chosen = _from_the_runs_split(
+                self._parts, len(chosen), self._split, self._default
+            )
+        selection = Selection(
+            split=split,
+            index=index,
+            copies=copies,
+            provenance=self._provenance,
+            chosen=chosen,
+            observations=self._observations,
+        )
+        notes, record = selection.notes, self._provenance.split_record
+        if record and self._in_run and (held := np.sum(record.splits == split)) > chosen.sum():
+            notes.append(
+                f"Only {chosen.sum()} of the run's {held} {split} images are here; the others are "
+                "missing, changed or unreadable."
+            )
+        trained, tuned = self._provenance.look_up(index.hashes, index.patients)
+        takes_validation = self._split in ("val", EVERYTHING) or overlap == "score"
+        known = trained if takes_validation or self._to_calibrate else trained | tuned
+        by_image = self.candidates.model.manifest.provenance.recipe["split"]["by"] == "image"
+        _leave_out(selection, known, overlap, by_image)
+        if record and split == "test" and self._is_listed and trained.image.mean() > 0.5:
+            notes.append(
+                "If the run split this data anew, --split-column none takes its test split."
+            )
+        _note_unknown_images(selection)
+        if not self._to_calibrate and (count := np.sum(selection.chosen & tuned.image)):
+            notes.append(
+                f"{count} scored images are the model's validation images, which set its "
+                "thresholds and may have guided the choice of weights."
+            )
+        return selection
+
+    def finish(self, selection: Selection[T], common: Mask) -> None:
+        """Keep the images that every model may be scored on, and observe any that were skipped."""
+        if count := int(np.sum(selection.chosen & ~common)):
+            selection.n_excluded += count
+            selection.notes.append(
+                f"{count} images were left out, as another of the models may not be scored on them."
+            )
+        selection.chosen, own = common, self.candidates
+        readable = set(selection.index.readable.tolist())
+        for at in readable.intersection(selection.rows) - self._observations.keys():
+            scans = usable_scans(read_scans(own.cases[at].path, min_side=own.decode_side))
+            self._observations[at] = own.observe(at, own.cases[at], scans)
+
+
+def _index(cases: list[Case], selectors: Sequence[_Selector[T]]) -> DatasetIndex:
+    """Each model gets the pixels that `predict` gives it.
+
+    So a file is decoded once, unless it is a large JPEG that one model takes at a smaller scale.
+    """
+    largest = max(selector.candidates.decode_side for selector in selectors)
+    again: list[list[int]] = [[] for _ in selectors]
 
     def visit(at: int, scans: list[Scan], digest: bytes) -> None:
-        if split == EVERYTHING or (split or default) in in_run.get(digest, {split or default}):
-            observations[at] = observe(at, cases[at], scans)
+        shorter = min(scans[0].frames[0].shape[:2]) if scans[0].is_scalable else 0
+        for selector, rows in zip(selectors, again, strict=True):
+            if (side := selector.candidates.decode_side) < largest and shorter >= 2 * side:
+                rows.append(at)
+            else:
+                selector.visit(at, scans, digest)
 
-    index = index_cases(cases, min_side=side, visit=visit, title="Predicting")
-    chosen = np.ones(len(cases), bool)
-    if not listed:
-        split, chosen = _from_the_runs_split(index, in_run, split, default)
-    selection = Selection(
-        split=split or EVERYTHING,
-        index=index,
-        copies=copy_groups(index.hashes),
-        provenance=provenance,
-        chosen=chosen,
-        observations=observations,
-    )
-    notes = selection.notes
-    if record and not listed and (held := np.sum(record.splits == split)) > chosen.sum():
-        notes.append(
-            f"Only {chosen.sum()} of the run's {held} {split} images are here; the others are "
-            "missing, changed or unreadable."
-        )
-    trained, tuned = provenance.look_up(index.hashes, index.patients)
-    by_image = model.manifest.provenance.recipe["split"]["by"] == "image"
-    _leave_out(selection, trained if takes_validation else trained | tuned, overlap, by_image)
-    if record and split == "test" and listed and trained.image.mean() > 0.5:
-        notes.append("If the run split this data anew, --split-column none takes its test split.")
-    _note_unknown_images(selection)
-    if not to_calibrate and (count := np.sum(selection.chosen & tuned.image)):
-        notes.append(
-            f"{count} scored images are the model's validation images, which set its thresholds "
-            "and may have guided the choice of weights."
-        )
-    if not selection.chosen.any():
-        raise RetifuseError(f"No image is left to score. {' '.join(notes)}")
-    for at in set(selection.rows) & set(index.readable.tolist()) - observations.keys():
-        observations[at] = observe(
-            at, cases[at], usable_scans(read_scans(cases[at].path, min_side=side))
-        )
-    return selection
+    def revisit(number: int, at: int, scans: list[Scan], digest: bytes) -> None:
+        selectors[number].visit(again[number][at], scans, digest)
+
+    index = index_cases(cases, min_side=largest, visit=visit, title="Predicting")
+    for number, rows in enumerate(again):
+        if rows:
+            side, own = selectors[number].candidates.decode_side, [cases[at] for at in rows]
+            index_cases(own, min_side=side, visit=partial(revisit, number), title="Predicting")
+    return index
 
 
 def _note_unknown_images(selection: Selection[T]) -> None:
@@ -140,16 +208,15 @@ def _note_unknown_images(selection: Selection[T]) -> None:
 
 
 def _from_the_runs_split(
-    index: DatasetIndex, in_run: Mapping[bytes, set[str]], split: str | None, default: str
+    parts: Mapping[int, set[str]], count: int, split: str | None, default: str
 ) -> tuple[str, Mask]:
     """Data that names no such split may be what the run divided for itself."""
-    digests = index.hashes.digests
-    parts = [in_run.get(digest.tobytes(), set()) if digest.any() else None for digest in digests]
     if split is None:
-        is_the_runs_data = all(part for part in parts if part is not None)
-        names = set().union(*filter(None, parts))
-        split = default if is_the_runs_data and {"train", default} <= names else EVERYTHING
-    chosen = np.array([split == EVERYTHING or split in (part or ()) for part in parts], bool)
+        is_the_runs_data = all(parts.values()) and {"train", default} <= set().union(
+            *parts.values()
+        )
+        split = default if is_the_runs_data else EVERYTHING
+    chosen = np.array([split in (EVERYTHING, *parts.get(at, ())) for at in range(count)], bool)
     if not chosen.any():
         raise RetifuseError(
             f"Neither the data nor the run puts any of these images in {split!r}. "

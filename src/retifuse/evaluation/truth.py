@@ -1,7 +1,8 @@
 """A data set's labels as the truth for one model's tasks, and its predictions in those terms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
@@ -39,6 +40,22 @@ class ClassMerge:
             result = replace(result, label=self.own.balanced_stage(own.label, probabilities))
         merged = with_results(row, [result, *further])
         return replace(merged, action=row.action) if self.own.is_screening else merged
+
+    def notes(self) -> Iterator[str]:
+        """Where the scored task asks for another action than the model gives in `predict`."""
+        own, referred = self.own, self.scored.referred
+        if self.scored.is_screening and not own.is_screening:
+            yield (
+                "The model has no action of its own, so these come from default thresholds. "
+                "`retifuse calibrate --classes` fits them, and stores them for `predict`."
+            )
+        elif more := [
+            c for c in own.classes if self.targets[c] in referred and c not in own.referred
+        ]:
+            yield (
+                f"Here {', '.join(more)} needs referral, but the model is set to clear it, which "
+                "counts as a miss."
+            )
 
 
 def load_for_model(data: Data, columns: Columns | None, tasks: Sequence[Task]) -> Dataset:
@@ -108,15 +125,19 @@ def merge_classes(
 
 
 def _merged_task(task: Task, targets: Mapping[str, str]) -> Task:
-    merged = presets.task_for(tuple(dict.fromkeys(targets.values())))
+    """The model's order and referrals are kept, as far as they hold for the merged classes."""
+    classes = tuple(dict.fromkeys(targets.values()))
     changes: dict[str, object] = {"name": task.name, "thresholds": task.thresholds}
-    if not merged.is_screening:
-        kept = {targets[name] for name in task.classes if name not in task.referred}
-        changes["normal"] = tuple(dict.fromkeys(targets[name] for name in task.normal))
-        changes["referred"] = tuple(name for name in merged.classes if name not in kept)
-    if len(merged.classes) == len(task.classes):  # only renamed
-        changes |= {"decision": task.decision, "kind": task.kind}
-    return merged.model_copy(update=changes)
+    if task.is_screening:
+        normal = tuple(dict.fromkeys(targets[name] for name in task.normal))
+        referred = {targets[name] for name in task.referred}.difference(normal)
+        changes |= {"normal": normal, "referred": tuple(c for c in classes if c in referred)}
+    order = tuple(key for key, _ in groupby(sorted(task.classes, key=task.severity), targets.get))
+    if len(order) == len(classes) and (task.kind == "ordinal" or task.urgency):
+        changes |= {"kind": "ordinal"} if task.kind == "ordinal" else {"urgency": order}
+    if len(classes) == len(task.classes):  # only renamed
+        changes["decision"] = task.decision
+    return presets.task_for(classes).model_copy(update=changes)
 
 
 def in_model_classes(
@@ -125,6 +146,8 @@ def in_model_classes(
     merge: ClassMerge,
     class_map: ClassMap,
     further: Sequence[Task] = (),
+    *,
+    can_merge: bool = True,
 ) -> tuple[Dataset, int]:
     """The split's cases, labelled with the scored classes, and how many were left out."""
     _check_numbers_are_grades(dataset, merge.own, class_map)
@@ -140,18 +163,29 @@ def in_model_classes(
         problems = [problem for problem in dataset.problems if problem.split in ("", split)]
         missing = [case for case in dataset.missing if case.split == split]
         dataset = replace(dataset, cases=listed, missing=missing, problems=problems)
-    option = class_map.option
-    remedy = (
-        f'use {option} "CLASS={{label}}" for each class that it covers, or else correct it, rename '
-        f'it with {option} "{{label}}=CLASS" or leave it out with {option} "{{label}}="'
-    )
+    unknown = [label for label in labels_of(dataset) if translate(label) is None]
+    remedy = _remedy(unknown, merge.own, class_map.option, can_merge)
     relabelled = relabel(dataset, merge.own.name, merge.scored, translate, remedy)
     for task in classification_tasks(further):
         relabelled = with_further_task(relabelled, task.name, task)
     relabelled.require_sound(tolerate=["empty_class"])
-    return replace(relabelled, tasks=(merge.scored, *further)), len(dataset.cases) - len(
-        relabelled.cases
+    n_left_out = len(dataset.cases) - len(relabelled.cases)
+    return replace(relabelled, tasks=(merge.scored, *further)), n_left_out
+
+
+def _remedy(unknown: Sequence[str], task: Task, option: str, can_merge: bool) -> str:
+    """A label may be a broader term for several classes, which then have to be merged."""
+    remedy = (
+        f'correct the label, rename it with {option} "{{label}}=CLASS", or leave it out with '
+        f'{option} "{{label}}="'
     )
+    if not can_merge:
+        return remedy
+    pairs = [f"{name}={label}" for label in unknown for name in presets.covered_by(label, task)]
+    if not pairs:
+        return f'{remedy}; if it covers several classes, give {option} "CLASS={{label}}" for each'
+    options = " ".join(f'{option} "{one}"' if " " in one else f"{option} {one}" for one in pairs)
+    return f"merge the model's classes with {options}; for any other label, {remedy}"
 
 
 def _check_numbers_are_grades(dataset: Dataset, task: Task, class_map: ClassMap) -> None:

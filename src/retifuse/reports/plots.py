@@ -1,5 +1,9 @@
-"""The figures of the reports, ready for a manuscript."""
+"""The figures of the reports, ready for a manuscript.
 
+Curves differ in their dashes and markers as well as in colour, and legends lie below the axes.
+"""
+
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,42 +13,48 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from retifuse.scoring.intervals import wilson
-from retifuse.scoring.metrics import Scorer
+from retifuse.scoring.metrics import Ranking, Scorer, ranking
+
+Points = Sequence[Mapping[str, float]]
+_DASHES = ("-", (0, (5, 2)), (0, (1, 1)), (0, (6, 1.5, 1, 1.5)), (0, (2, 2)))
+_MARKERS = "os^Dvx"
+_LEFT_OUT = {
+    "other_splits": "in another split",
+    "left_out": "labelled ungradable, or mapped away",
+    "excluded": "overlap with training or calibration",
+}
 
 
 def roc_curves(scorer: Scorer) -> Figure | None:
     """Each class against the rest, and referable disease; None if the truth has only one class."""
-    figure, axes = _square()
-    probabilities, truth = scorer.probabilities, scorer.truth
-    curves = [
-        (name, truth == at, probabilities[:, at], f"C{at}")
-        for at, name in enumerate(scorer.classes)
-    ]
     if scorer.task.kind == "binary":
-        curves = [(scorer.task.name, scorer.is_sick, scorer.risks, "black")]
-    elif scorer.task.has_referral_cutoff:
-        curves.append(("Referable", scorer.is_sick, scorer.risks, "black"))
-    lines, names = [], []
-    for name, actual, scores, colour in curves:
-        if actual.any() and not actual.all():
-            ranks = np.unique(-scores, return_inverse=True)[1]
-            false, true = (
-                np.r_[0, np.bincount(ranks, side).cumsum()] / side.sum()
-                for side in (~actual, actual)
-            )
-            lines += axes.plot(false, true, color=colour)
-            names.append(name)
-    if not lines:
+        return referral_roc_curves({scorer.task.name: scorer})
+    return _roc({key.of_class or "Referable": one for key, one in scorer.rankings.items()})
+
+
+def referral_roc_curves(scorers: Mapping[str, Scorer]) -> Figure | None:
+    return _roc({name: ranking(one.risks, one.is_sick) for name, one in scorers.items()})
+
+
+def _roc(rankings: Mapping[str, Ranking]) -> Figure | None:
+    drawn = {
+        name: one for name, one in rankings.items() if 0 < one.is_positive.sum() < len(one.ranks)
+    }
+    if not drawn:
         return None
-    axes.plot([0, 1], [0, 1], ":", color="grey")
-    axes.set(xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
-    axes.legend(lines, map(literal, names), loc="lower right", frameon=False)
-    return figure
+    figure, axes = _square()
+    for at, (name, one) in enumerate(drawn.items()):
+        counts = one.counts(np.ones(len(one.ranks)))
+        true, false = (np.r_[0, side[::-1].cumsum()] / side.sum() for side in counts)
+        axes.plot(false, true, label=name, **_style(at))
+    _diagonal(axes)
+    axes.set(xlabel="1 - specificity", ylabel="Sensitivity")
+    return _with_legend(figure, axes)
 
 
 def confusion_matrix(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> Figure:
     figure, axes = _square(max(1, len(classes) / 8))
-    matrix, names = np.array(counts), [literal(name) for name in classes]
+    matrix, names = np.array(counts), [literal(name, 18) for name in classes]
     shares = matrix / np.maximum(1, matrix.sum(axis=1, keepdims=True))
     places = np.arange(len(classes))
     axes.pcolormesh(places, places, shares, cmap="Blues", vmin=0, vmax=1)
@@ -58,20 +68,54 @@ def confusion_matrix(classes: Sequence[str], counts: Sequence[Sequence[int]]) ->
     return figure
 
 
-def reliability(bands: Sequence[Mapping[str, float]]) -> Figure:
+def reliability(bands: Points) -> Figure | None:
+    points = [
+        (band["confidence"], band["accuracy"], *wilson(band["accuracy"], band["n"]))
+        for band in bands
+    ]
+    return _against_the_diagonal(points, "Stated confidence", "Share right")
+
+
+def calibration_curve(bins: Points) -> Figure | None:
+    points = [(one["risk"], one["observed"], one["low"], one["high"]) for one in bins]
+    return _against_the_diagonal(points, "Stated risk", "Share that needs referral")
+
+
+def _against_the_diagonal(points: Sequence[Sequence[float]], x: str, y: str) -> Figure | None:
+    if not points:
+        return None
     figure, axes = _square()
-    axes.plot([0, 1], [0, 1], ":", color="grey")
-    for band in bands:
-        share = band["accuracy"]
-        axes.vlines(band["confidence"], *wilson(share, int(band["n"])), color="C0", alpha=0.5)
-    axes.plot([b["confidence"] for b in bands], [b["accuracy"] for b in bands], "o")
-    axes.set(xlabel="Stated confidence", ylabel="Share right", aspect="equal")
+    stated, observed, low, high = np.transpose(points)
+    axes.vlines(stated, low, high, color="C0", alpha=0.6)
+    axes.plot(stated, observed, "o")
+    _diagonal(axes)
+    axes.set(xlabel=x, ylabel=y)
     return figure
 
 
-def coverage(metrics: Mapping[str, Any]) -> Figure:
+def decision_curves(curves: Mapping[str, Points]) -> Figure | None:
+    """For one model, the net benefit of its action is drawn too."""
+    if not (drawn := {name: points for name, points in curves.items() if points}):
+        return None
     figure, axes = _square()
-    points = metrics["accuracy_by_coverage"]
+    first = next(iter(drawn.values()))
+    lines = [(name, points, "risk") for name, points in drawn.items()]
+    if len(curves) == 1:
+        lines = [("By the risk", first, "risk"), ("By the action", first, "action")]
+    thresholds, everyone = ([point[key] for point in first] for key in ("threshold", "refer_all"))
+    for at, (name, points, key) in enumerate(lines):
+        axes.plot(thresholds, [point[key] for point in points], label=name, **_style(at))
+    axes.plot(thresholds, everyone, color="grey", linewidth=1, label="Refer everyone")
+    axes.plot([0, thresholds[-1]], [0, 0], ":", color="black", linewidth=1, label="Refer nobody")
+    top = max(0.02, 1.1 * axes.dataLim.y1)
+    axes.set(xlabel="Threshold probability", ylabel="Net benefit", ylim=(-0.15 * top, top))
+    return _with_legend(figure, axes)
+
+
+def coverage(metrics: Mapping[str, Any]) -> Figure | None:
+    if not (points := metrics["accuracy_by_coverage"]):
+        return None
+    figure, axes = _square()
     shares, accuracies = ([point[key] for point in points] for key in ("coverage", "accuracy"))
     axes.plot(shares, accuracies, label="The surest answers")
     if metrics["ok_accuracy"] is not None:
@@ -79,8 +123,70 @@ def coverage(metrics: Mapping[str, Any]) -> Figure:
         axes.plot(share, metrics["ok_accuracy"], "o", label="The ok answers")
     axes.set(xlabel="Share of the answers", ylabel="Accuracy", xlim=(0, 1.02))
     axes.set_ylim(min(0.9, axes.get_ylim()[0]), 1.005)
-    axes.set_box_aspect(1)
-    axes.legend(frameon=False, loc="lower left")
+    return _with_legend(figure, axes)
+
+
+def differences(rows: Sequence[Mapping[str, Any]]) -> Figure | None:
+    """A forest plot, with a marker for each model."""
+    if not rows:
+        return None
+    titles, models = (list(dict.fromkeys(row[key] for row in rows)) for key in ("title", "model"))
+    height = 1.3 + (0.14 + 0.1 * len(models)) * len(titles)
+    figure = Figure(figsize=(8, height), layout="constrained")
+    axes = figure.subplots()
+    axes.axvline(0, color="grey", linewidth=0.8)
+    for at, model in enumerate(models):
+        own, shift = [row for row in rows if row["model"] == model], at - (len(models) - 1) / 2
+        places = [titles.index(row["title"]) + 0.7 * shift / len(models) for row in own]
+        gaps, low, high = ([row[key] for row in own] for key in ("difference", "low", "high"))
+        axes.hlines(places, low, high, color=f"C{at}")
+        axes.plot(gaps, places, _style(at)["marker"], color=f"C{at}", markersize=4.5, label=model)
+    axes.set_yticks(range(len(titles)), [literal(title, 50) for title in titles], fontsize=9)
+    axes.set_xlabel(literal(f"Difference from {rows[0]['reference']}", 60))
+    axes.set_ylim(len(titles) - 0.5, -0.5)
+    return _with_legend(figure, axes)
+
+
+def flow_diagram(metrics: Mapping[str, Any], *, with_labels: bool = True) -> Figure:
+    """From the images given to those with a label. What drops out stands at the side."""
+    flow, n, unit = metrics["flow"], metrics["n"], f"{metrics.get('by', 'image')}s"
+    patients = f" of {metrics['n_patients']} patients" * bool(metrics["n_patients"])
+    steps = [
+        (f"{flow['given']} images given", {text: flow.get(k) for k, text in _LEFT_OUT.items()})
+    ]
+    if unit != "images":
+        steps.append((f"{flow['images']} images{patients}", {}))
+    scored = f"{n} {unit}{patients * (unit != 'patients')} scored"
+    if metrics["screening"]:
+        scored += f":\n{metrics['n_to_refer']} need referral, {metrics['n_others']} need none"
+    unlabelled = {"rejected": metrics["n_rejected"], "unreadable": metrics["n_error"]}
+    steps.append((scored, unlabelled if with_labels else {}))
+    if with_labels:
+        sure = f"{metrics['n_ok']} ok, {metrics['n_uncertain']} uncertain"
+        steps.append((f"{metrics['n_labelled']} {unit} with a label:\n{sure}", {}))
+    figure = Figure(figsize=(7, 0.95 * len(steps) - 0.2))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, 1), ylim=(len(steps) - 0.6, -0.4))
+    axes.set_axis_off()
+    box: dict[str, Any] = {
+        "bbox": {"boxstyle": "square,pad=0.5", "fc": "white"},
+        "va": "center",
+        "size": 9,
+    }
+    arrow = {"arrowstyle": "<-", "color": "black", "shrinkB": 0}
+    for at, (text, losses) in enumerate(steps):
+        arrowprops = arrow if at else None
+        axes.annotate(
+            text,
+            (0.25, at - 1),
+            (0.25, at),
+            ha="center",
+            arrowprops=arrowprops,
+            zorder=9 - at,
+            **box,
+        )
+        if lost := "\n".join(f"{count} {why}" for why, count in losses.items() if count):
+            side = arrow | {"relpos": (0, 0.5)}
+            axes.annotate(lost, (0.25, at + 0.47), (0.56, at + 0.47), arrowprops=side, **box)
     return figure
 
 
@@ -92,8 +198,9 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
         records = [record for record in history if record["stage"] == stage]
         epochs = [record["epoch"] for record in records]
         for axes, measure in zip(column, ("loss", "accuracy"), strict=True):
-            for part, name in (("train", "Training"), ("val", "Validation")):
-                axes.plot(epochs, [r[f"{part}_{measure}"] for r in records], ".-", label=name)
+            for part, name, line in (("train", "Training", ".--"), ("val", "Validation", "s-")):
+                values = [record[f"{part}_{measure}"] for record in records]
+                axes.plot(epochs, values, line, markersize=3, label=name)
             axes.set_ylabel(measure.capitalize())
             axes.label_outer()
         column[0].set_title(stage, fontsize=10)
@@ -106,11 +213,44 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
     return figure
 
 
-def literal(text: str) -> str:
-    """Users' text, which Matplotlib must not read as a formula."""
-    return text.replace("$", r"\$")
+def literal(text: str, width: int = 24) -> str:
+    """Users' text, wrapped, which Matplotlib must not read as a formula."""
+    return textwrap.fill(text, width, max_lines=3, placeholder="…").replace("$", r"\$")
+
+
+def _style(number: int) -> dict[str, Any]:
+    return {
+        "color": f"C{number}",
+        "linestyle": _DASHES[number % len(_DASHES)],
+        "marker": _MARKERS[number % len(_MARKERS)],
+        "markevery": (0.04 * number, 0.25),
+        "markersize": 4.5,
+    }
 
 
 def _square(scale: float = 1) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(4.2 * scale, 3.9 * scale), layout="constrained")
     return figure, figure.subplots()
+
+
+def _diagonal(axes: Axes) -> None:
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.6)
+
+
+def _with_legend(figure: Figure, axes: Axes) -> Figure:
+    """The figure grows by the legend's height. Matplotlib would skip a name such as `_a`."""
+    lines = [one for one in axes.lines if not str(one.get_label()).startswith("_child")]
+    names = [literal(str(line.get_label()), 18) for line in lines]
+    across = 3 if max(map(len, names)) < 10 else 2
+    rows = -(-len(names) // across) * (1 + max(name.count("\n") for name in names))
+    figure.set_figheight(figure.get_figheight() + 0.2 * rows)
+    figure.legend(
+        lines,
+        names,
+        loc="outside lower center",
+        ncols=across,
+        frameon=False,
+        fontsize=9,
+        handlelength=3,
+    )
+    return figure

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from retifuse.files import replacing, writing
 from retifuse.images.encoding import as_data_url, data_url
-from retifuse.reports.wording import SCREENING, headlines, with_interval
+from retifuse.reports import wording
 from retifuse.scoring.intervals import RESAMPLES
 from retifuse.scoring.metrics import CLASS_METRICS
 from retifuse.spreadsheets import write_table
@@ -22,15 +23,6 @@ if TYPE_CHECKING:
 
 REPORT_FILE = "report.html"
 Findings = Sequence[Mapping[str, Any]]  # as in audit.json
-
-
-def confusion_rows(
-    classes: Sequence[str], matrix: Sequence[Sequence[int]]
-) -> list[dict[str, object]]:
-    return [
-        {"truth \\ predicted": name, **dict(zip(classes, counts, strict=True))}
-        for name, counts in zip(classes, matrix, strict=True)
-    ]
 
 
 class Report:
@@ -61,14 +53,16 @@ class Report:
             loader=PackageLoader("retifuse.reports"), autoescape=True, undefined=StrictUndefined
         )
         environment.filters["picture"] = lambda pixels: as_data_url(pixels, 480)
+        environment.filters["lookup"] = lambda key, mapping: mapping[key]
         page = environment.get_template(template).render(
             figures=self._figures,
             findings=Counter(finding["kind"] for finding in findings),
             shortcuts=[one["message"] for one in findings if one["kind"] == "shortcut"],
-            headlines=headlines,
-            screening_titles=SCREENING,
+            wording=wording,
+            headlines=wording.headlines,
+            today=date.today().isoformat(),
             class_metrics=CLASS_METRICS,
-            with_interval=with_interval,
+            with_interval=wording.with_interval,
             resamples=RESAMPLES,
             **content,
         )

@@ -1,25 +1,17 @@
 """A model's figures in words, for the shell and the reports."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _WELL_CALIBRATED = 0.05
 _FEW = 20
 
-
-def with_interval(value: float | None, interval: list[float] | None) -> str:
-    if value is None:
-        return "undefined"
-    bounds = f" ({interval[0]:z.3f} to {interval[1]:z.3f})" if interval else ""
-    return f"{value:z.3f}{bounds}"
-
-
 CLEARING = {
     "missed_share": "Missed share (cleared, of those to refer)",
     "cleared_share": "Cleared share (of the others)",
+    "normal_cleared_share": "Cleared share of those with no finding",
 }
-HEADLINES = {
-    **CLEARING,
+LABELS = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "macro_f1": "Macro F1",
@@ -33,41 +25,99 @@ HEADLINES = {
     "specificity": "Specificity",
     "auc": "ROC AUC",
     "ok_accuracy": "Accuracy of the ok answers",
-    "calibration_error": "Calibration error",
 }
+CALIBRATION = {
+    "calibration_error": "Calibration error",
+    "calibration_slope": "Calibration slope",
+    "calibration_intercept": "Calibration intercept",
+    "brier": "Brier score",
+}
+HEADLINES = CLEARING | LABELS | CALIBRATION
 SCREENING = {
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
+    "sensitivity": "Sensitivity of the action",
+    "specificity": "Specificity of the action",
     "ppv": "Positive predictive value",
     "npv": "Negative predictive value",
     "referral_rate": "Referral rate",
 }
+PIXELS = {"aupr": "Pixel AUPR", "dice": "Dice"}
+SHORT_TITLES = (
+    HEADLINES
+    | PIXELS
+    | {
+        "missed_share": "Missed share",
+        "cleared_share": "Cleared share",
+        "normal_cleared_share": "Cleared share, no finding",
+    }
+)
+_SAID_BY_OTHERS = ("balanced_accuracy", "macro_f1", "macro_auc")  # for a binary task
+
+
+def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
+    if value is None:
+        return "undefined"
+    bounds = f" ({interval[0]:z.3f} to {interval[1]:z.3f})" if interval else ""
+    return f"{value:z.3f}{bounds}"
+
+
+def p_value(p: float) -> str:
+    return "< 0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def headlines(metrics: Mapping[str, Any], titles: Mapping[str, str] = HEADLINES) -> dict[str, str]:
+    """Of a model or of one task: each figure that applies to it, with its interval."""
+    hidden = {*_SAID_BY_OTHERS} if "auc" in metrics else set()
+    if "n_others" in metrics and not metrics["n_to_refer"] + metrics["n_others"]:
+        hidden |= {*CLEARING}
+    if "n_others" in metrics and metrics["n_normal"] == metrics["n_others"]:
+        hidden.add("normal_cleared_share")
+    if "confusion_matrix" in metrics and metrics["accuracy"] is None:
+        hidden |= {*LABELS, *CALIBRATION}
+    if "kind" in metrics:  # `ok` is said of the main task's label
+        hidden.add("ok_accuracy")
     return {
         title: with_interval(metrics[key], metrics["intervals"][key])
         for key, title in titles.items()
-        if key in metrics and (key not in CLEARING or metrics["n_to_refer"] + metrics["n_others"])
+        if key in metrics and key not in hidden
     }
+
+
+def difference_title(metric: str) -> str:
+    """`tasks.dme.auc` becomes `dme: ROC AUC`."""
+    rest, _, key = metric.rpartition(".")
+    task, _, of_class = f".{rest}".partition(".per_class.")
+    lead = f"{task.removeprefix('.tasks.')}: " if task.startswith(".tasks.") else ""
+    return lead + SHORT_TITLES[key] + f" of {of_class}" * bool(of_class)
+
+
+def difference_rows(differences: Sequence[Mapping[str, Any]]) -> list[dict[str, object]]:
+    return [
+        {
+            "models": f"{row['model']} less {row['reference']}",
+            "metric": difference_title(row["metric"]),
+            "n": row["n"],
+            "difference": with_interval(row["difference"], [row["low"], row["high"]]),
+            "p": p_value(row["p"]),
+            "test": row["test"],
+        }
+        for row in differences
+    ]
 
 
 def verdict(metrics: Mapping[str, Any]) -> list[str]:
     unit = f"{metrics.get('by', 'image')}s"
-    n, labelled = metrics["n"], metrics["n_labelled"]
-    sentences = _about_clearing(metrics, unit)
-    if not labelled:
-        return [*sentences, f"None of the {n} {unit} got a label, so there is nothing to score."]
-    if metrics["accuracy"] is None:
-        return [*sentences, f"None of the {n} {unit} has a label for the model's main task."]
-    scored = sum(map(sum, metrics["confusion_matrix"]))
-    whole = (
-        f"all {n} {unit}" if scored == n else f"the {scored} of {n} {unit} that have both labels"
-    )
-    sentences.append(f"The model's label is right on {percent(metrics, 'accuracy')} of {whole}.")
+    n, sentences = metrics["n"], _about_clearing(metrics, unit)
     if metrics.get("n_seen_in_training"):
         sentences.append("It was trained on some of these images or patients, so this is no test.")
-    if metrics["n_ok"] and metrics["n_uncertain"]:
+    if not metrics["n_labelled"]:
+        return [*sentences, f"None of the {n} {unit} got a label."]
+    if metrics["accuracy"] is None:
+        unscored = f"None of the {n} {unit} has both a truth and a label for the main task."
+        return [*sentences, unscored, *_about_further_tasks(metrics)]
+    scored = sum(map(sum, metrics["confusion_matrix"]))
+    whole = f"all {n} {unit}" if scored == n else f"the {scored} {unit} with a truth and a label"
+    sentences.append(f"The model's label is right on {percent(metrics, 'accuracy')} of {whole}.")
+    if metrics["ok_accuracy"] is not None and metrics["n_uncertain"]:
         sentences.append(
             f"It calls {metrics['n_ok']} of the {n} ok and is right on "
             f"{percent(metrics, 'ok_accuracy')} of those."
@@ -79,10 +129,42 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
     if len(present) > 1 and (scores := present[weakest])["recall"] < 1:
         found = round(scores["recall"] * scores["n"])
         sentences.append(f"Its weakest class is {weakest}, with {found} of {scores['n']} found.")
-    sentences.append(_calibration(metrics))
+    sentences.append(_about_calibration(metrics))
     if few := [name for name, scores in present.items() if scores["n"] < _FEW]:
         sentences.append(f"With under {_FEW} {unit}, the figures for {', '.join(few)} are rough.")
+    return sentences + _about_further_tasks(metrics)
+
+
+def paired_verdict(
+    models: Mapping[str, Mapping[str, Any]], differences: Sequence[Mapping[str, Any]]
+) -> list[str]:
+    """It speaks of the two shares and of one AUC, whatever the other differences may be."""
+    first, *others = models
+    n, unit = models[first]["n"], models[first]["by"]
+    sentences = [f"Each model was scored on the same {n} {unit}s."]
+    if any(own["n_seen_in_training"] for own in models.values()):
+        sentences.append("A model was trained on some of them, so this is no test.")
+    for name in others:
+        rows = {row["metric"]: row for row in differences if row["model"] == name}
+        aucs = [key for key in ("referable_auc", "auc", "macro_auc") if key in rows]
+        for key in filter(rows.__contains__, ("missed_share", "cleared_share", *aucs[:1])):
+            row, is_clear = (
+                rows[key],
+                rows[key]["p"] < 0.05 and rows[key]["low"] * rows[key]["high"] > 0,
+            )
+            way = "higher" if row["difference"] > 0 else "lower"
+            finding = f"which is {way}" if is_clear else "with no clear difference"
+            p = p_value(row["p"]) if row["p"] < 0.001 else f"= {p_value(row['p'])}"
+            sentences.append(
+                f"{SHORT_TITLES[key].replace(':', '')}: {row['reference_value']:.3f} for {first} "
+                f"and {row['value']:.3f} for {name}, {finding} (p {p})."
+            )
     return sentences
+
+
+def percent(metrics: Mapping[str, Any], key: str) -> str:
+    bounds = metrics["intervals"][key]
+    return f"{metrics[key]:.1%}" + (f" ({bounds[0]:.1%} to {bounds[1]:.1%})" if bounds else "")
 
 
 def _about_clearing(metrics: Mapping[str, Any], unit: str) -> list[str]:
@@ -94,26 +176,33 @@ def _about_clearing(metrics: Mapping[str, Any], unit: str) -> list[str]:
         )
     if metrics["n_others"]:
         sentences.append(
-            f"Of the {metrics['n_others']} that need none, it clears {metrics['n_cleared']}, "
-            f"or {percent(metrics, 'cleared_share')}."
+            f"Of the {metrics['n_others']} {unit} that need no referral, it clears "
+            f"{metrics['n_cleared']}, or {percent(metrics, 'cleared_share')}."
         )
     return sentences
 
 
-def percent(metrics: Mapping[str, Any], key: str) -> str:
-    bounds = metrics["intervals"][key]
-    return f"{metrics[key]:.1%}" + (f" ({bounds[0]:.1%} to {bounds[1]:.1%})" if bounds else "")
-
-
-def _calibration(metrics: Mapping[str, Any]) -> str:
-    gap = metrics["calibration_error"]
+def _about_calibration(metrics: Mapping[str, Any]) -> str:
+    gap, bands = metrics["calibration_error"], metrics["reliability"]
     points = f"{100 * gap:.1f} points on average"
     if gap <= _WELL_CALIBRATED:
         return f"Its stated confidence is close to how often it is right: off by {points}."
-    stated = sum(band["n"] * band["confidence"] for band in metrics["reliability"])
-    way = (
-        "high"
-        if stated / sum(band["n"] for band in metrics["reliability"]) > metrics["accuracy"]
-        else "low"
-    )
+    if not (metrics["intervals"]["calibration_error"] or [0])[0]:
+        return f"Its stated confidence is off by {points}, which chance alone could explain."
+    excess = sum(band["n"] * (band["confidence"] - band["accuracy"]) for band in bands)
+    way = "high" if excess > 0 else "low"
     return f"Its stated confidence is off by {points}, and mostly too {way}."
+
+
+def _about_further_tasks(metrics: Mapping[str, Any]) -> list[str]:
+    sentences = []
+    for name, own in list(metrics["tasks"].items())[1:]:
+        if own["kind"] == "segmentation":
+            scored = [(k, v["aupr"]) for k, v in own["per_class"].items() if v["aupr"] is not None]
+            if areas := ", ".join(f"{area:.2f} for {lesion}" for lesion, area in scored):
+                sentences.append(f"Its pixel AUPR is {areas}.")
+        elif own["n_to_refer"]:
+            sentences.append(
+                f"Of the {own['n_to_refer']} to refer for {name}, it clears {own['n_missed']}."
+            )
+    return sentences

@@ -1,8 +1,10 @@
-"""Classification metrics. Each image carries a weight, which makes a bootstrap round cheap.
+"""Classification metrics. An undefined metric is NaN, never zero.
 
-An undefined metric is NaN, never zero.
+Each image carries a weight. Weights may have a row for each round of a bootstrap, and every result
+then has such rows too.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,39 @@ class Key(NamedTuple):
     of_class: str | None = None
 
 
+class Share(NamedTuple):
+    """The hits among some of the images."""
+
+    hits: Mask
+    among: Mask
+
+    def value(self, weights: ArrayLike = 1) -> Floats:
+        return average(self.hits, np.multiply(weights, self.among))
+
+
+class Ranking(NamedTuple):
+    """What a ROC curve is made of."""
+
+    ranks: Indices  # equal scores have the same
+    is_positive: Mask
+
+    def counts(self, weights: Floats) -> tuple[Floats, Floats]:
+        """Of the positives and of the negatives, at each rank."""
+        size = self.ranks.max(initial=0) + 1
+        positives = sums(weights * self.is_positive, self.ranks, size)
+        return positives, sums(weights, self.ranks, size) - positives
+
+    def auc(self, weights: Floats) -> Floats:
+        """The probability that a positive outranks a negative; a tie counts half."""
+        positives, negatives = self.counts(weights)
+        wins = np.sum(positives * (negatives.cumsum(axis=-1) - negatives / 2), axis=-1)
+        return ratio(wins, positives.sum(axis=-1) * negatives.sum(axis=-1))
+
+
+def ranking(scores: Floats, is_positive: Mask) -> Ranking:
+    return Ranking(np.unique(scores, return_inverse=True)[1], is_positive)
+
+
 class Scorer:
     def __init__(
         self,
@@ -32,23 +67,33 @@ class Scorer:
         is_ok: Mask | None = None,
     ) -> None:
         """By default the likeliest class is predicted, even odds refer, and every answer is ok."""
-        self.task, self.classes, self.truth, self.probabilities = (
-            task,
-            task.classes,
-            truth,
-            probabilities,
-        )
+        self.task, self.classes = task, task.classes
+        self.truth, self.probabilities = truth, probabilities
         self.predicted = probabilities.argmax(axis=1) if predicted is None else predicted
-        self.is_ok = np.ones(len(truth), bool) if is_ok is None else is_ok
-        self.is_right = self.predicted == truth
+        self.is_right, everyone = self.predicted == truth, np.ones(len(truth), bool)
         self.confidence = probabilities[np.arange(len(truth)), self.predicted]
         self.bins = np.minimum(self.confidence * BINS, BINS - 1).astype(int)
         self._squared_errors = ((probabilities - np.eye(len(self.classes))[truth]) ** 2).sum(axis=1)
-        self._ranks = [_ranks(column) for column in probabilities.T]
         self.risks, self.is_sick = task.risk(probabilities), task.is_referred[truth]
-        self._risk_ranks = _ranks(self.risks)
-        self.referred = self.risks >= 0.5 if referred is None else referred
-        self.by_stage = self._by_stage() if task.stages else []
+        self.stages = self._stages() if task.stages else []
+        self.shares = {
+            Key("accuracy"): Share(self.is_right, everyone),
+            Key("weighted_recall"): Share(self.is_right, everyone),
+            Key("ok_accuracy"): Share(self.is_right, everyone if is_ok is None else is_ok),
+        }
+        self.rankings: dict[Key, Ranking] = {}
+        for at, name in enumerate(self.classes):
+            actual, called = truth == at, self.predicted == at
+            self.shares[Key("precision", name)] = Share(actual, called)
+            self.shares[Key("recall", name)] = Share(called, actual)
+            self.shares[Key("specificity", name)] = Share(~called, ~actual)
+            self.rankings[Key("auc", name)] = ranking(probabilities[:, at], actual)
+        if task.has_referral_cutoff or task.kind == "binary":
+            lead = "referable_" * task.has_referral_cutoff
+            referred = self.risks >= 0.5 if referred is None else referred
+            self.shares[Key(f"{lead}sensitivity")] = Share(referred, self.is_sick)
+            self.shares[Key(f"{lead}specificity")] = Share(~referred, ~self.is_sick)
+            self.rankings[Key(f"{lead}auc")] = ranking(self.risks, self.is_sick)
 
     def curves(self) -> dict[str, list[dict[str, float]]]:
         """Accuracy in each band of confidence, and among the surest answers."""
@@ -77,96 +122,87 @@ class Scorer:
 
     def confusion(self, weights: Floats | None = None) -> Floats:
         """True classes in rows, predicted ones in columns."""
-        size = len(self.classes)
-        cells = np.bincount(self.truth * size + self.predicted, weights, minlength=size * size)
-        return cells.reshape(size, size).astype(float)
+        weights, size = np.ones(len(self.truth)) if weights is None else weights, len(self.classes)
+        cells = sums(weights, self.truth * size + self.predicted, size * size)
+        return cells.reshape(*weights.shape[:-1], size, size)
 
     def score(self, weights: Floats | None = None) -> dict[Key, float]:
-        weights = np.ones(len(self.truth)) if weights is None else weights
+        scores = self.score_rounds(np.ones(len(self.truth)) if weights is None else weights)
+        return {key: float(value) for key, value in scores.items()}
+
+    def score_rounds(self, weights: Floats) -> dict[Key, Floats]:
         matrix = self.confusion(weights)
-        support = matrix.sum(axis=1)
-        by_class = class_metrics(matrix)
-        by_class["auc"] = np.array(
-            [_auc(ranks, self.truth == index, weights) for index, ranks in enumerate(self._ranks)]
-        )
-        scores = {
-            Key("accuracy"): float(_ratio(matrix.trace(), matrix.sum())),
-            Key("balanced_accuracy"): average(by_class["recall"], support > 0),
-            Key("ok_accuracy"): average(self.is_right, weights * self.is_ok),
-            Key("calibration_error"): float(np.abs(self.calibration_gaps(weights)).sum()),
-            Key("brier"): average(self._squared_errors, weights),
-        }
+        support, called = matrix.sum(axis=-1), matrix.sum(axis=-2)
+        scores = {key: one.value(weights) for key, one in self.shares.items() if not key.of_class}
+        scores |= {key: one.auc(weights) for key, one in self.rankings.items()}
+        by_class = _class_metrics(matrix)
+        by_class["auc"] = np.stack([scores[Key("auc", name)] for name in self.classes], axis=-1)
+        scores[Key("balanced_accuracy")] = average(by_class["recall"], support > 0)
+        scores[Key("calibration_error")] = np.abs(self.calibration_gaps(weights)).sum(axis=-1)
+        scores[Key("brier")] = average(self._squared_errors, weights)
         for metric, values in by_class.items():
-            # As in scikit-learn, a class that is never predicted counts with a precision of zero.
-            counted = np.nan_to_num(values) if metric == "precision" else values
-            scores[Key(f"macro_{metric}")] = average(counted, support > 0)
-            scores[Key(f"weighted_{metric}")] = average(counted, support)
-            scores |= {Key(metric, name): float(values[at]) for at, name in enumerate(self.classes)}
+            counted, present = values, support > 0
+            if metric == "precision":  # as in scikit-learn
+                counted, present = np.nan_to_num(values), support + called > 0
+            scores[Key(f"macro_{metric}")] = average(counted, present)
+            scores.setdefault(Key(f"weighted_{metric}"), average(counted, support))
+            scores |= {Key(metric, name): values[..., at] for at, name in enumerate(self.classes)}
         if self.task.kind == "ordinal":
-            scores[Key("quadratic_kappa")] = quadratic_kappa(matrix)
-        if self.task.has_referral_cutoff or self.task.kind == "binary":
-            lead, sick = "referable_" * self.task.has_referral_cutoff, self.is_sick
-            scores[Key(f"{lead}sensitivity")] = average(self.referred, weights * sick)
-            scores[Key(f"{lead}specificity")] = average(~self.referred, weights * ~sick)
-            scores[Key(f"{lead}auc")] = _auc(self._risk_ranks, sick, weights)
-        if recalls := [average(hits, weights * among) for among, hits in self.by_stage]:
-            scores[Key("stage_balanced_accuracy")] = average(recalls, np.ones(len(recalls)))
+            scores[Key("quadratic_kappa")] = _quadratic_kappa(matrix)
+        if self.stages:
+            recalls = np.stack([stage.value(weights) for stage in self.stages], axis=-1)
+            scores[Key("stage_balanced_accuracy")] = average(recalls, 1)
         return scores
 
     def calibration_gaps(self, weights: Floats, is_right: Mask | None = None) -> Floats:
         """Confidence less accuracy in each band, times the band's share of the images."""
         gaps = self.confidence - (self.is_right if is_right is None else is_right)
-        return _ratio(np.bincount(self.bins, weights * gaps, BINS), weights.sum())
+        return ratio(sums(weights * gaps, self.bins, BINS), weights.sum(axis=-1, keepdims=True))
 
-    def _by_stage(self) -> list[tuple[Mask, Mask]]:
-        """For each stage: who is of it, and who is called so in the balanced reading."""
+    def _stages(self) -> list[Share]:
+        """The recall of each stage, in the balanced reading."""
         pairs = zip(self.predicted, self.probabilities, strict=True)
         called = np.array(
             [self.task.balanced_stage(self.classes[at], own) for at, own in pairs], str
         )
         actual = np.array(self.task.stages)[self.truth]
-        return [(actual == stage, called == stage) for stage in dict.fromkeys(self.task.stages)]
+        return [Share(called == one, actual == one) for one in dict.fromkeys(self.task.stages)]
 
 
-def class_metrics(matrix: Floats) -> dict[str, Floats]:
+def _class_metrics(matrix: Floats) -> dict[str, Floats]:
     """Each class against all the others."""
-    hits, actual, called = matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)
-    others = matrix.sum() - actual
+    hits, actual, called = matrix.diagonal(0, -2, -1), matrix.sum(axis=-1), matrix.sum(axis=-2)
+    others = actual.sum(axis=-1, keepdims=True) - actual
     return {
-        "precision": _ratio(hits, called),
-        "recall": _ratio(hits, actual),
-        "specificity": _ratio(others - (called - hits), others),
-        "f1": _ratio(2 * hits, (actual + called) * (actual > 0)),
+        "precision": ratio(hits, called),
+        "recall": ratio(hits, actual),
+        "specificity": ratio(others - (called - hits), others),
+        "f1": ratio(2 * hits, (actual + called) * (actual > 0)),
     }
 
 
-def quadratic_kappa(matrix: Floats) -> float:
-    if np.count_nonzero(matrix.sum(axis=1)) < 2:
-        return float("nan")
-    grades = np.arange(len(matrix))
+def _quadratic_kappa(matrix: Floats) -> Floats:
+    actual, called, grades = matrix.sum(axis=-1), matrix.sum(axis=-2), np.arange(matrix.shape[-1])
     penalty = np.subtract.outer(grades, grades) ** 2
-    by_chance = np.outer(matrix.sum(axis=1), matrix.sum(axis=0)) / matrix.sum()
-    return float(1 - (penalty * matrix).sum() / (penalty * by_chance).sum())
+    seen = np.sum(penalty * matrix, axis=(-2, -1)) * actual.sum(axis=-1)
+    by_chance = np.sum(actual @ penalty * called, axis=-1)
+    return 1 - ratio(seen, by_chance * (np.count_nonzero(actual, axis=-1) > 1))
 
 
-def average(values: ArrayLike, weights: ArrayLike) -> float:
-    """The weighted mean of the values that are defined."""
-    values, weights = np.asarray(values, float), np.asarray(weights, float)
-    defined = ~np.isnan(values)
-    return float(_ratio(np.sum(values[defined] * weights[defined]), weights[defined].sum()))
+def sums(values: Floats, bins: Indices, size: int) -> Floats:
+    """Like `np.bincount`, along the last axis."""
+    rounds = math.prod(values.shape[:-1])
+    places = bins + size * np.arange(rounds)[:, np.newaxis]
+    totals = np.bincount(places.ravel(), values.ravel(), rounds * size)
+    return totals.reshape(*values.shape[:-1], size).astype(float, copy=False)
 
 
-def _auc(ranks: Indices, is_positive: Mask, weights: Floats) -> float:
-    """The chance that a positive outranks a negative; a tie counts half."""
-    positives = np.bincount(ranks, weights * is_positive)
-    negatives = np.bincount(ranks, weights * ~is_positive)
-    wins = np.sum(positives * (negatives.cumsum() - negatives / 2))
-    return float(_ratio(wins, positives.sum() * negatives.sum()))
+def average(values: ArrayLike, weights: ArrayLike) -> Floats:
+    """The weighted mean of the values that are defined, along the last axis."""
+    values = np.asarray(values, float)
+    counted = np.multiply(weights, ~np.isnan(values))
+    return ratio(np.sum(np.nan_to_num(values) * counted, axis=-1), counted.sum(axis=-1))
 
 
-def _ranks(scores: Floats) -> Indices:
-    return np.unique(scores, return_inverse=True)[1]
-
-
-def _ratio(part: ArrayLike, whole: ArrayLike) -> Floats:
+def ratio(part: ArrayLike, whole: ArrayLike) -> Floats:
     return np.asarray(np.divide(part, np.where(np.equal(whole, 0), np.nan, whole)))

@@ -1,15 +1,16 @@
 """What a screening programme would see: who is cleared, and how often rightly."""
 
-import math
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from retifuse.arrays import Indices, Mask
-from retifuse.inference.predictions import Prediction
-from retifuse.scoring.intervals import share_with_interval
-from retifuse.tasks import Task
+from retifuse.inference.predictions import Action, Prediction
+from retifuse.scoring.intervals import Estimate, estimate_share, with_intervals
+from retifuse.scoring.metrics import Share
+from retifuse.tasks import NOT_ASSESSED, Task
 
 _OUTCOMES = {
     "true_positive": (True, True),
@@ -17,15 +18,26 @@ _OUTCOMES = {
     "false_positive": (False, True),
     "true_negative": (False, False),
 }
+_COUNTS = {  # of each share: its whole and its part
+    "missed_share": ("n_to_refer", "n_missed"),
+    "cleared_share": ("n_others", "n_cleared"),
+    "normal_cleared_share": ("n_normal", "n_normal_cleared"),
+}
+
+
+def has_truth(rows: Sequence[Prediction], task: Task, classes: Sequence[str]) -> Mask:
+    """The rows whose truth for the task is one of these classes."""
+    return np.array(
+        [row.case.targets.get(task.name, NOT_ASSESSED) in classes for row in rows], bool
+    )
 
 
 def screening_truth(rows: Sequence[Prediction], tasks: Sequence[Task]) -> tuple[Mask, Mask]:
     """The rows that need referral by some of these tasks, and the others that any assessed."""
     to_refer, assessed = np.zeros((2, len(rows)), bool)
     for task in filter(lambda task: task.is_screening, tasks):
-        truth = [row.case.targets.get(task.name, "") for row in rows]
-        to_refer |= np.isin(truth, task.referred)
-        assessed |= np.isin(truth, task.classes)
+        to_refer |= has_truth(rows, task, task.referred)
+        assessed |= has_truth(rows, task, task.classes)
     return to_refer, assessed & ~to_refer
 
 
@@ -33,16 +45,43 @@ def is_cleared(rows: Sequence[Prediction]) -> Mask:
     return np.array([row.action == "clear" for row in rows], bool)
 
 
+def count_actions(rows: Sequence[Prediction]) -> dict[str, int]:
+    counts = Counter(row.action for row in rows)
+    return {action: counts[action] for action in get_args(Action)}
+
+
+def clearing_shares(
+    cleared: Mask, rows: Sequence[Prediction], tasks: Sequence[Task]
+) -> dict[str, Share]:
+    """By these tasks' truth. A row is normal if the first task says so and no other denies it."""
+    to_refer, others = screening_truth(rows, tasks)
+    normal = has_truth(rows, tasks[0], tasks[0].normal) & others
+    for task in filter(lambda task: task.is_screening, tasks):
+        normal &= has_truth(rows, task, (*task.normal, NOT_ASSESSED))
+    groups = zip(_COUNTS, (to_refer, others, normal), strict=True)
+    return {name: Share(cleared, among) for name, among in groups}
+
+
 def clearing(rows: Sequence[Prediction], tasks: Sequence[Task], groups: Indices) -> dict[str, Any]:
-    """The missed and the cleared share, by these tasks' truth."""
-    cleared, (to_refer, others) = is_cleared(rows), screening_truth(rows, tasks)
-    figures = {
-        "missed_share": share_with_interval(cleared, to_refer, groups),
-        "cleared_share": share_with_interval(cleared, others, groups),
-    }
-    counts = {"n_to_refer": to_refer, "n_missed": to_refer & cleared}
-    counts |= {"n_others": others, "n_cleared": others & cleared}
-    return {name: int(mask.sum()) for name, mask in counts.items()} | _with_intervals(figures)
+    """The missed and the cleared shares, with their counts."""
+    shares, counts = clearing_shares(is_cleared(rows), rows, tasks), dict[str, int]()
+    for name, (whole, part) in _COUNTS.items():
+        hits, among = shares[name]
+        counts |= {whole: int(among.sum()), part: int(hits[among].sum())}
+    return with_intervals({k: estimate_share(v, groups) for k, v in shares.items()}) | counts
+
+
+def actions_by_truth(
+    rows: Sequence[Prediction], task: Task, groups: Indices
+) -> dict[str, dict[str, Any]]:
+    """For each true class: the count of each action, and the share that is cleared."""
+    cleared, table = is_cleared(rows), {}
+    for name in task.classes:
+        among = has_truth(rows, task, [name])
+        own = [rows[at] for at in np.flatnonzero(among).tolist()]
+        share = with_intervals({"cleared_share": estimate_share(Share(cleared, among), groups)})
+        table[name] = {"n": len(own), "actions": count_actions(own)} | share
+    return table
 
 
 def screening(
@@ -53,8 +92,8 @@ def screening(
     if not (sick | well).any():
         return None
     rate = float(sick[sick | well].mean()) if prevalence is None else prevalence
-    sensitivity = np.array(share_with_interval(referred, sick, groups))
-    specificity = np.array(share_with_interval(~referred, well, groups))
+    sensitivity = np.array(estimate_share(Share(referred, sick), groups))
+    specificity = np.array(estimate_share(Share(~referred, well), groups))
     found, cleared = rate * sensitivity, (1 - rate) * specificity
     needless = 1 - rate - cleared
     with np.errstate(invalid="ignore"):
@@ -70,11 +109,4 @@ def screening(
         for name, (is_sick, is_referred) in _OUTCOMES.items()
     }
     stated = {"counts": counts, "prevalence": rate, "prevalence_is_stated": prevalence is not None}
-    return stated | _with_intervals({name: values.tolist() for name, values in figures.items()})
-
-
-def _with_intervals(figures: dict[str, Any]) -> dict[str, Any]:
-    """Each figure comes with its two bounds."""
-    defined = {k: list(v) if all(map(math.isfinite, v)) else None for k, v in figures.items()}
-    bounds = {name: values and values[1:] for name, values in defined.items()}
-    return {name: values and values[0] for name, values in defined.items()} | {"intervals": bounds}
+    return stated | with_intervals({name: Estimate(*three) for name, three in figures.items()})

@@ -1,0 +1,65 @@
+"""One row for each labelled file, just as `predict` gives it, with the pixels of its masks."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from retifuse.datasets.dataset import Case
+from retifuse.evaluation.selection import Selection
+from retifuse.evaluation.truth import ClassMerge
+from retifuse.images.encoding import at_most
+from retifuse.images.masks import read_mask
+from retifuse.images.scan import Scan
+from retifuse.inference.overlays import LARGEST_SIDE
+from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
+from retifuse.inference.predictor import Predictor
+from retifuse.inference.volumes import summarise_volume
+from retifuse.models.classifier import Classifier
+from retifuse.scoring.scored import ScoredRows
+from retifuse.scoring.segmentation import PixelCounts, count_pixels
+from retifuse.tasks import Task, mask_column
+
+Observation = tuple[list[Prediction], PixelCounts]
+
+
+def observe(predictor: Predictor, _: int, case: Case, scans: list[Scan]) -> Observation:
+    rows, (model,) = predictor.predict_scans(case, scans), predictor.models()
+    if not (model.segmentation and len(rows) == 1 and rows[0].label):
+        return rows, {}
+    frame = scans[0].frames[0]
+    masks = {
+        name: at_most(read_mask(Path(path), frame), LARGEST_SIDE) > 127
+        for name in model.segmentation.classes
+        if (path := case.targets.get(mask_column(name)))
+    }
+    shapes = {mask.shape for mask in masks.values()}
+    maps = {shape: model.segment(frame, *shape[::-1]) for shape in shapes}
+    return rows, {name: count_pixels(maps[mask.shape][name], mask) for name, mask in masks.items()}
+
+
+def scored_images(
+    model: Classifier, selection: Selection[Observation], tasks: tuple[Task, ...], merge: ClassMerge
+) -> ScoredRows:
+    rows, pixels, predictor = [], {}, Predictor([model])
+    for at, case in zip(selection.rows, selection.cases, strict=True):
+        if at in selection.observations:
+            own, pixels[case.name] = selection.observations[at]
+        else:  # the predictor tells a refusal from an error
+            (own,) = predictor.predict_cases([(case, case.path)])
+            if own[0].label:  # it is the mask that cannot be read
+                own = [
+                    Prediction(case=case, status="error", reason=selection.index.facts[at].error)
+                ]
+        row = _one_row(case, list(map(merge.apply, own)))
+        rows.append(replace(row, model=model.name))
+    return ScoredRows(tasks=tasks, rows=rows, groups=selection.groups, pixels=pixels)
+
+
+def _one_row(case: Case, rows: list[Prediction]) -> Prediction:
+    """A label belongs to a whole file, so a volume is judged by its summary."""
+    *slices, last = rows
+    if not slices:
+        return last
+    if last.frame == WHOLE_VOLUME and all(row.role == "slice" for row in slices):
+        return summarise_volume(slices)
+    reason = "several scans share one label; export and label each on its own"
+    return Prediction(case=case, status="error", reason=reason)

@@ -1,0 +1,84 @@
+"""How good a probability of referable disease is: its calibration and its net benefit."""
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, logit
+
+from retifuse.arrays import Floats, Indices, Mask
+from retifuse.scoring.intervals import Estimate, Z, estimate_share
+from retifuse.scoring.metrics import Share
+
+_MOST_BINS, _FEWEST_IN_A_BIN = 10, 20
+_THRESHOLDS = np.arange(1, 51) / 100
+_LEAST_RISK = 1e-7  # what float32 tells from certainty
+
+
+def calibration_line(risks: Floats, is_sick: Mask, groups: Indices) -> dict[str, Estimate]:
+    """By logistic regression on the risks' log odds. The intercept holds the slope at 1."""
+    x, slope, intercept = logit(np.clip(risks, _LEAST_RISK, 1 - _LEAST_RISK)), None, None
+    if is_sick.any() and not is_sick.all():
+        ones = np.ones((len(x), 1))
+        intercept = _last_coefficient(ones, x, is_sick, groups)
+        # Where a threshold separates the two sides, the best slope is infinite.
+        if x[is_sick].min() < x[~is_sick].max() and x[~is_sick].min() < x[is_sick].max():
+            slope = _last_coefficient(np.c_[ones, x], 0 * x, is_sick, groups)
+    return {
+        "calibration_slope": slope or Estimate(),
+        "calibration_intercept": intercept or Estimate(),
+    }
+
+
+def _last_coefficient(design: Floats, offset: Floats, outcome: Mask, groups: Indices) -> Estimate:
+    """With a Wald interval, from the usual or the cluster-robust variance, whichever is larger."""
+
+    def loss(coefficients: Floats) -> tuple[float, Floats]:
+        odds = design @ coefficients + offset
+        return np.sum(np.logaddexp(0, odds) - outcome * odds), (expit(odds) - outcome) @ design
+
+    fitted = minimize(loss, np.zeros(design.shape[1]), jac=True, method="BFGS").x
+    risks = expit(design @ fitted + offset)
+    inverse = np.linalg.pinv(design.T * (risks * (1 - risks)) @ design)[-1]
+    influence = np.bincount(groups, (outcome - risks) * (design @ inverse))
+    half = Z * np.sqrt(max(inverse[-1], influence @ influence))
+    return Estimate(fitted[-1], fitted[-1] - half, fitted[-1] + half)
+
+
+def calibration_curve(risks: Floats, is_sick: Mask, groups: Indices) -> list[dict[str, float]]:
+    """The stated and the observed risk, in bins of about equal size."""
+    count = min(_MOST_BINS, max(2, len(risks) // _FEWEST_IN_A_BIN))
+    edges = np.quantile(risks, np.arange(1, count) / count) if len(risks) else risks
+    bins = np.searchsorted(edges, risks)
+    return [
+        {"n": int(own.sum()), "risk": float(risks[own].mean())}
+        | dict(
+            zip(
+                ("observed", "low", "high"),
+                estimate_share(Share(is_sick, own), groups),
+                strict=True,
+            )
+        )
+        for own in (bins == at for at in np.unique(bins))
+    ]
+
+
+def decision_curve(
+    risks: Floats, is_cleared: Mask, is_sick: Mask, prevalence: float | None
+) -> list[dict[str, float]]:
+    """The net benefit of referring by the risk, by the action, or everyone (Vickers and Elkin)."""
+    if is_sick.all() or not is_sick.any():
+        return []
+    rate = float(is_sick.mean()) if prevalence is None else prevalence
+
+    def benefit(referred: Mask, threshold: float) -> float:
+        needless = (1 - rate) * referred[~is_sick].mean()
+        return float(rate * referred[is_sick].mean() - needless * threshold / (1 - threshold))
+
+    return [
+        {
+            "threshold": threshold,
+            "risk": benefit(risks >= threshold, threshold),
+            "action": benefit(~is_cleared, threshold),
+            "refer_all": benefit(np.ones_like(is_sick), threshold),
+        }
+        for threshold in _THRESHOLDS.tolist()
+    ]
