@@ -50,7 +50,7 @@ _DR_WORDINGS = {
     "PDR": "((early|high risk|advanced) )?pdr",
     "NPDR": "npdr",
 }
-_DR_FILLERS = "dr diabetic retinopathy apparent visible signs of grade level stage icdr".split()
+_DR_FILLERS = "dr diabetic retinopathy apparent visible signs of grade level icdr".split()
 _NAMES_DR = re.compile(r"retinopath|proliferat|(?<![a-z])(no|n?p|ic)?dr(?![a-z])")
 _OTHER_DISEASE = re.compile(
     r"edema|maculopathy|glaucoma|cataract|drusen|myopi|hypertens|prematur|other.disease"

@@ -71,6 +71,12 @@ def test_numbers_0_to_4_need_not_be_dr_grades(table, heading, options):
     assert (dataset.tasks[0].classes, dataset.tasks[0].preset) == (tuple("01234"), None)
 
 
+def test_worded_grades_can_be_kept_too(table):
+    path = table("label", [f"Grade {number}" for number in range(5)])
+    assert labelled(path, {"Grade 0": "Grade 0"}).tasks[0].classes[0] == "Grade 0"
+    assert labelled(path, {"Grade 0": "NO_DR"}).tasks[0].classes == GRADES
+
+
 @pytest.mark.parametrize("both", ["DR;DME", "DR|DME", "DR+DME", '"DR, DME"', "DR/DME", "DR & DME"])
 def test_two_findings_in_a_cell_are_not_one_class(table, both):
     path = table("label", ["normal", "DR", "DME", both] * 3)
@@ -129,7 +135,7 @@ def test_dr_grades_without_pdr_are_four_grades(table, heading, labels):
         ("R0 R1 R2 R3S R3A", "R2"),
         ("R0 R1", "R1"),
         ("M0 M1", "M1"),
-        ("Stage_0 Stage_1 Stage_2", "Stage_1"),
+        ("Stage_0 Stage_1 Stage_2 Stage_3 Stage_4", "Stage_1"),
         ("none mild moderate severe", "mild"),
     ],
 )

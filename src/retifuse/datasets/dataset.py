@@ -11,7 +11,7 @@ from retifuse.errors import RetifuseError
 from retifuse.images.names import identify
 from retifuse.images.scan import Scan
 from retifuse.presets import names_another_finding
-from retifuse.tasks import MASK_PREFIX, NOT_ASSESSED, Task
+from retifuse.tasks import MASK_PREFIX, NOT_ASSESSED, Task, name_key
 
 SPLITS = ("train", "val", "test")
 _SPLIT_SPELLINGS = {
@@ -137,7 +137,7 @@ class Dataset:
 
 def parse_split(text: str) -> str:
     """`train`, `val` or `test` from any usual spelling, else empty."""
-    return _SPLIT_SPELLINGS.get(re.sub(r"[ _-]?set$", "", text.strip().casefold()), "")
+    return _SPLIT_SPELLINGS.get(re.sub("_?set$", "", name_key(text)), "")
 
 
 def list_some(items: list[str], shown: int = 10) -> str:

@@ -109,7 +109,7 @@ def _with_main_task(
     combined = set() if spec.classes else _combined_labels(counts) - mapped
     own = set(counts) - combined - (_likely_typos(counts) - mapped)
     found = None
-    if dr_scale and not class_map.keeps_a_number:
+    if dr_scale and not class_map.keeps_own_grades:
         found = presets.dr_task(own, dataset.label_heading, dr_scale)
         found = presets.dr_scale(own, dr_scale) if dataset.graded and not mapped else found
     counts_from_healthy = presets.names_a_disease(dataset.label_heading) and not mapped

@@ -47,16 +47,12 @@ def _by_eye(line: Sequence[str], columns: WantedColumns) -> dict[str, list[str]]
 
 def _header_in(top: Cells, columns: WantedColumns) -> tuple[list[str], int] | None:
     """The header, and the number of rows above the body."""
-    readings = [_by_eye(line, columns) for line in top]
     for at, (line, below) in enumerate(zip_longest(top, top[1:], fillvalue=list[str]())):
-        is_next_a_header = any(readings[at + 1 : at + 2])
-        together = _by_eye(both := stacked(line, below), columns)
-        is_needed = len(together) > len(readings[at]) and (
-            len(together) > 1 or not is_next_a_header
-        )
-        if is_needed:
+        both = stacked(line, below)
+        alone, lower, together = (len(_by_eye(one, columns)) for one in (line, below, both))
+        if together > max(alone, lower):  # only the two rows make a header, or give both eyes
             return both, at + 2
-        if readings[at] and not is_next_a_header:
+        if alone and not lower:
             return line, at + 1
     return None
 

@@ -35,9 +35,10 @@ class ClassMap:
         return LEFT_OUT if presets.is_ungradable(mapped) else mapped
 
     @property
-    def keeps_a_number(self) -> bool:
-        """Whether a pair such as `0=0` says that the numbers are the classes themselves."""
-        return any(key.isdigit() and key == name_key(to) for key, to in self._targets.items())
+    def keeps_own_grades(self) -> bool:
+        """Whether a pair such as `0=0` says that the labels are not to be read as DR grades."""
+        kept = (key for key, target in self._targets.items() if key == name_key(target))
+        return any(name_key(presets.dr_name(key) or key) != key for key in kept)
 
     def mentions(self, name: str) -> bool:
         return name in self or name_key(name) in map(name_key, self._targets.values())
