@@ -61,7 +61,7 @@ class TaskSpec(_TaskSettings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if not self.classes and (self.kind in ("ordinal", "segmentation") or self.refer_from):
+        if not self.classes and self.kind in ("ordinal", "segmentation"):
             raise ValueError(f"the task {self.name!r} needs its classes, mildest first")
         if len(set(map(name_key, self.classes))) < len(self.classes):
             raise ValueError(f"the task {self.name!r} lists a class twice")

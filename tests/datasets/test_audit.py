@@ -146,6 +146,7 @@ def test_a_table_of_masks_alone(tmp_path, shell):
     save(tmp_path / "mask.png", np.full((120, 150), 255, np.uint8))
     result = shell("audit", drawn_table(tmp_path, "mask_exudates", [("mask.png",)] * 2))
     assert (result.status, "masks: 2 exudates" in result.out) == (0, True)
+    assert result.out.splitlines()[1].split() == ["all", "2", "unknown"]
 
 
 def test_several_sets_are_audited_as_one(tmp_path):

@@ -159,6 +159,15 @@ def test_the_users_scale_outranks_the_names(table):
     assert task.normal == ("R1",)
 
 
+def test_an_optional_task_yields_to_the_labels_but_the_users_scale_does_not(table):
+    base = [TaskSpec(name="dr", classes=GRADES, optional=True)]
+    assert labelled(table("label", "01"), specs=base).tasks[0].classes == ("0", "1")
+    assert labelled(table("label", "01234"), specs=base).tasks[0].classes == GRADES
+    dataset = labelled(table("label", "abx"), specs=RECIPE, classes="ba")
+    assert (dataset.tasks[0].name, dataset.tasks[0].normal) == ("label", ("b",))
+    assert "the label 'x' is none of b, a" in dataset.problems[0].message
+
+
 def test_several_tasks_with_empty_cells(table):
     rows = [
         (0, "no", 0),

@@ -66,9 +66,10 @@ def show_predictions(rows: Iterable[Prediction]) -> None:
 
 
 def audit_text(audit: Audit) -> str:
+    images = {**audit.images_by_split, "all": audit.n}
     patients = {**audit.patients_by_split, "all": audit.n_patients}
     rows = [
-        [part, *counts.values(), sum(counts.values()), patients[part] or "unknown"]
+        [part, *counts.values(), images[part], patients[part] or "unknown"]
         for part, counts in {**audit.by_split, "all": audit.by_class}.items()
     ]
     lines = [table([["", *audit.by_class, "images", "patients"], *rows], align=">")]

@@ -45,6 +45,7 @@ class Audit:
     by_task: dict[str, dict[str, int]]  # then by class
     by_source: dict[str, int]
     by_split: dict[str, dict[str, int]]  # then by class
+    images_by_split: dict[str, int]  # with those that have only a further task's label
     patients_by_split: dict[str, int]
     by_patient: dict[str, int]
     findings: list[Finding]
@@ -115,6 +116,7 @@ def audit_index(dataset: Dataset, index: DatasetIndex, copies: Indices) -> Audit
         by_task=by_task,
         by_source=dict(Counter(case.source for case in cases)),
         by_split={name: _count_classes(own, tasks[0]) for name, own in in_split.items()},
+        images_by_split={name: len(own) for name, own in in_split.items()},
         patients_by_split={
             name: count_patients(case.patient for case in own) for name, own in in_split.items()
         },

@@ -54,8 +54,10 @@ def task_specs(
         ]
     main, *further = [*chosen, *rest] or [TaskSpec(name="label")]
     if classes:
+        is_another_task = main.optional and not (main.column or presets.task_for(classes).preset)
         main = main.model_copy(
-            update={"kind": "ordinal", "classes": tuple(classes), "positive": ()}
+            update={"kind": "ordinal", "classes": tuple(classes), "positive": (), "optional": False}
+            | ({"name": "label"} if is_another_task else {})
         )
     if refer_from:
         main = main.model_copy(update={"refer_from": refer_from})
@@ -114,12 +116,11 @@ def _with_main_task(
         found = presets.dr_scale(own, dr_scale) if dataset.graded and not mapped else found
     counts_from_healthy = presets.names_a_disease(dataset.label_heading) and not mapped
     found = found or _task_of(own, counts, counts_from_healthy=counts_from_healthy)
-    if spec.optional and not all(
-        presets.match_class(one, _as_specified(spec, found)) for one in own
-    ):
-        spec = TaskSpec(name=spec.name, optional=True)  # another scale than the base model's
     task = _as_specified(spec, found)
-    if spec.optional and not (task.preset or spec.column):
+    fits = all(presets.match_class(one, task) for one in own) and (found.preset or not task.preset)
+    if spec.optional and not fits:  # another scale than the base model's
+        task = _as_specified(TaskSpec(name=spec.name), found)
+    if spec.optional and not (task.preset or (fits and spec.column)):
         task = task.model_copy(update={"name": "label"})
 
     def translate(label: str) -> str | None:
