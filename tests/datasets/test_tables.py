@@ -1,5 +1,7 @@
 import csv
 import io
+from contextlib import suppress
+from datetime import date
 
 import openpyxl
 import pytest
@@ -9,6 +11,7 @@ from loading import touch
 
 from retifuse.datasets import tables
 from retifuse.datasets.cells import Table
+from retifuse.datasets.dates import UnclearDateError, parse_dates
 from retifuse.datasets.headings import WantedColumns as Columns
 from retifuse.datasets.loader import load_dataset
 from retifuse.errors import RetifuseError
@@ -154,3 +157,15 @@ def test_what_is_ambiguous_names_its_cause(tmp_path, content, columns, cause):
     (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(RetifuseError, match=cause):
         read_table(tmp_path / "a.csv", Columns(**columns))
+
+
+@given(
+    st.lists(st.dates(date(1970, 1, 1), date(2060, 1, 1)), min_size=1, max_size=3),
+    st.sampled_from(["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%m-%d-%y", "%y-%m-%d", "%d-%b-%Y"]),
+)
+def test_a_date_is_read_rightly_or_not_at_all(days, form):
+    meant = {day.strftime(form): f"{day:%Y%m%d}" for day in days}
+    with suppress(UnclearDateError):
+        assert parse_dates(meant) == meant
+    order = "/".join(2 * letter for letter in form.casefold().replace("b", "m")[1::3])
+    assert parse_dates(meant, f"date ({order})") == meant

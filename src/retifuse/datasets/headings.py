@@ -28,9 +28,8 @@ _USUAL = {  # patterns for a heading's `plain_key`, in order of preference
     "split": "split subset partition set",
     "source": "source",
 }
-_LEGEND = re.compile(
-    r"[(\[][^()\[\]]*(?:[/=,]|\w ?[-\u2013] ?\w| or |icdr|yy)[^()\[\]]*[)\]]", re.I
-)
+_IN_BRACKETS = re.compile(r"[(\[][^()\[\]]*[)\]]")
+_LEGEND = re.compile(r"[/=,]|\w ?[-\u2013] ?\w| or |icdr|yy", re.IGNORECASE)
 _NAMES_SOMEONE = re.compile(
     r"(pat(?!h)|subject|participant).*(id|name|no|nr|num|number|code|hash|key)$"
     r"|(^|_)(anon|pseudo)|^(file|clinic)_(no|nr|number)$"
@@ -82,7 +81,7 @@ class WantedColumns(Columns):
 
 def without_legend(heading: str) -> str:
     """Less a note on how to fill the column in, as in `Eye (L/R)` or `Grade (0-4)`."""
-    return _LEGEND.sub("", heading)
+    return _IN_BRACKETS.sub(lambda note: "" if _LEGEND.search(note[0]) else note[0], heading)
 
 
 @lru_cache(maxsize=4096)
