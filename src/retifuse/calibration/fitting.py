@@ -104,9 +104,7 @@ class Calibrator:
         model, results = self.model, [[one.check for one in own if one.check] for own in images]
         checks = fit_input_check(model, results, notes) if self._aims.gate else []
         if model.ood:
-            distances = model.ood.distance(
-                np.array([o.outputs.embedding for own in images for o in own])
-            )
+            distances = [o.outputs.distance for own in images for o in own if o.outputs.distance]
             threshold = np.quantile(distances, _IN_DISTRIBUTION_SHARE) * (1 + 6 / len(distances))
             replace(model.ood, threshold=float(threshold)).save(model.folder / CLASSES_FILE)
             checks.append("classes")

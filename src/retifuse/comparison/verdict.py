@@ -44,7 +44,8 @@ def _about_segmentation(rows: Rows, prefix: str) -> list[str]:
     findings = {WORSE: "helps", BETTER: "does harm", UNCLEAR: "shows no clear gain"}
     return [
         f"The segmentation task {findings[row[f'{prefix}verdict']]} "
-        f"{'there' if prefix else 'here'}: the model without it {_difference(row, rows[0], prefix)}."
+        f"{'there' if prefix else 'here'}: the model without it "
+        f"{_difference(row, rows[0], prefix)}."
         for row in rows
         if row["kind"] == "segmentation"
     ]

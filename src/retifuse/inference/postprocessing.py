@@ -50,8 +50,8 @@ def postprocess(
         if results[0].risk < _PLAIN_RISK or sum(outputs.counts.values()) < _PLAIN_LESIONS:
             return rejected
         flags += ("the picture is too poor for an exact grade, but shows plain lesions",)
-    if model.ood and outputs.embedding is not None:
-        row = replace(row, ood_score=(score := model.ood.score(outputs.embedding)))
+    if model.ood and outputs.distance is not None:
+        row = replace(row, ood_score=(score := outputs.distance / float(model.ood.threshold)))
         flags += (OUT_OF_DISTRIBUTION,) * (score > 1)
     return with_results(replace(row, flags=flags, counts=outputs.counts), results)
 

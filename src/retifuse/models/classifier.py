@@ -42,6 +42,7 @@ class Outputs:
 
     logits: list[NDArray[np.float32]]  # for each classification task
     embedding: Features | None  # format 1 has none
+    distance: float | None = None  # of the embedding, from the nearest class of the training data
     maps: NDArray[np.float32] | None = None  # logits, by segmentation class, row and column
     counts: dict[str, int] = field(default_factory=dict)  # of each class's regions in the maps
     class_maps: NDArray[np.float32] | None = None  # for the classes of one task after another
@@ -99,6 +100,7 @@ class Classifier:
             Outputs(
                 logits=[arrays[name][at] for name in self._shapes],
                 embedding=arrays[FEATURES][at] if FEATURES in arrays else None,
+                distance=float(self.ood.distance(arrays[FEATURES][[at]])[0]) if self.ood else None,
                 maps=arrays[MAPS][at] if MAPS in arrays else None,
                 counts=self._count_regions(arrays[MAPS][at]) if MAPS in arrays else {},
                 class_maps=arrays[CLASS_MAPS][at] if CLASS_MAPS in arrays else None,

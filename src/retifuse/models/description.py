@@ -7,6 +7,7 @@ from retifuse.tasks import Task
 def describe_model(manifest: Manifest) -> dict[str, str]:
     origin, fit, (main, *further) = manifest.provenance, manifest.calibration, manifest.tasks
     height, width, _ = manifest.preprocessing.shape
+    folds = origin.recipe.get("split", {}).get("folds")
     facts = {
         "Recipe": manifest.name,
         "Classes": ", ".join(main.classes),
@@ -14,6 +15,8 @@ def describe_model(manifest: Manifest) -> dict[str, str]:
         **{f"Task {task.name}": _further_task(task) for task in further},
         "Input": f"{manifest.preprocessing.modality}, {width} x {height} pixels",
         "Streams": ", ".join(manifest.streams),
+        "Pretrained weights": "; ".join(f"{k}: {v}" for k, v in origin.backbone_files.items()),
+        "Ensemble": f"the mean of {folds} networks, one from each fold" if folds else "",
         "Parameters": f"{manifest.parameters:,}",
         "Runs in": f"{'int8' if manifest.int8.used else 'float32'}: {manifest.int8.reason}",
         "Trained on": ", ".join(f"{n} {name}" for name, n in origin.training_images.items()),

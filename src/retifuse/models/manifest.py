@@ -53,6 +53,7 @@ class Provenance(Settings):
     training_images: dict[str, int]  # by class of the main task
     class_map: dict[str, str] = Field(default_factory=dict)  # applied to the training labels
     backbone_licences: dict[str, str]
+    backbone_files: dict[str, str] = Field(default_factory=dict)  # the user's own: name and digest
     started_from: str = ""  # the recipe of the model that training went on from
     terms: tuple[str, ...] = ()  # from the data behind the input check or an earlier model
     precision: str

@@ -31,7 +31,7 @@ CLASS_MAPS = "class_maps"  # of a pooled CNN with linear heads: each logit, cell
 Arrays = dict[str, NDArray[np.float32]]
 _GPU_PROVIDERS = ("CUDAExecutionProvider", "MIGraphXExecutionProvider")
 _CPU = "CPUExecutionProvider"
-_LIGHT_BYTES = 40 * 2**20
+LIGHT_BYTES = 40 * 2**20
 _PIXELS_PER_BATCH = 8 * 224 * 224
 
 
@@ -62,7 +62,7 @@ class Runtime:
 
     def __init__(self, path: Path) -> None:
         self._is_light = (
-            len(_providers()) == 1 and path.exists() and path.stat().st_size < _LIGHT_BYTES
+            len(_providers()) == 1 and path.exists() and path.stat().st_size < LIGHT_BYTES
         )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1 if self._is_light else usable_cores()
