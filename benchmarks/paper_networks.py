@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import retifuse
-from retifuse.training.batches import TrainingData
+from retifuse.training.batches import TrainingData, training_batch
 from retifuse.training.hardware import Hardware, pick_precision
 from retifuse.training.loop import Stage, Trainer
 from retifuse.training.memory import managing_memory
@@ -39,16 +39,24 @@ def measure(run: Path, batch: int) -> dict[str, float]:
     images = random.integers(256, size=(batch, *recipe.preprocessing.shape), dtype=np.uint8)
     speeds = {"predict": per_second(lambda: model.probabilities(list(images)), batch)}
 
-    network, cpu = build_network(recipe, len(model.classes)), torch.device("cpu")
+    network, cpu = build_network(recipe, model.tasks), torch.device("cpu")
     hardware = Hardware(cpu, pick_precision(cpu, network, torch.from_numpy(images[:16])))
-    targets = rows % len(model.classes)
-    examples = TrainingData(
-        inputs=images, classes=model.classes, targets=targets, train=rows, val=rows
+    data = TrainingData(
+        inputs=images,
+        tasks=model.tasks,
+        labels=rows[:, np.newaxis] % len(model.classes),
+        sources=np.full(batch, ""),
+        train=rows,
+        val=rows,
     )
-    stage = Stage(number=0, name="network", module=network, examples=examples)
+    stage = Stage(number=0, name="network", network=network, data=data)
+
+    def step() -> None:
+        trainer.train_step(training_batch(data, rows, recipe.training, 1, random), batch)
+
     with tempfile.TemporaryDirectory() as folder, managing_memory():
         trainer = Trainer(stage, recipe.training, hardware, Path(folder))
-        return speeds | {"train": per_second(lambda: trainer.train_step(rows), batch)}
+        return speeds | {"train": per_second(step, batch)}
 
 
 if __name__ == "__main__":

@@ -9,8 +9,6 @@ from safetensors.torch import load_file
 import retifuse
 from retifuse.networks.heads import NO_LABEL, ClassificationHead
 from retifuse.presets import DR_GRADES
-from retifuse.training.recipe import load_recipe
-from retifuse.training.stages import build_network
 
 
 def read_rows(path):
@@ -98,13 +96,3 @@ def test_an_own_scale_gives_the_truth_and_action_of_each_patient(lesion_recipe, 
     result = retifuse.evaluate(new, run, by="patient")
     assert result.truth == ["R3", "R3", "R0", "R1"]
     assert [row.action == "refer" for row in result.predictions] == [True, True, False, False]
-
-
-def test_frozen_streams_train_their_attention_and_nothing_else(oct_data, tiny_recipe, tmp_path):
-    stream = {"backbone": "test_resnet", "pretrained": False, "attention": True}
-    overrides = {"streams": [stream], "preprocessing.size": 64, "training.tuning": "frozen"}
-    run = retifuse.train(oct_data, tmp_path, recipe=tiny_recipe, overrides=overrides, epochs=2)
-    start = build_network(load_recipe(tmp_path / "recipe.toml"), retifuse.info(run).tasks)
-    trained = load_file(run.model / "weights.safetensors")
-    changed = {k for k, v in start.state_dict().items() if not torch.equal(v, trained[k])}
-    assert changed == {name for name in trained if ".attention." in name or "heads." in name}

@@ -7,7 +7,6 @@ import time
 import numpy as np
 import pytest
 import torch
-from device_files import TOMOGRAPHY, dicom, write_dicom
 from drawing import bscan, fundus, oct_folders, save
 from filelock import FileLock
 from hypothesis import given
@@ -20,10 +19,11 @@ from retifuse.images.preprocess import preprocess
 from retifuse.images.reader import read_scans
 from retifuse.presets import task_for
 from retifuse.training import checkpoints, hardware, loop
-from retifuse.training.batches import TrainingData, split_into_batches
+from retifuse.training.batches import Bags, TrainingData, split_into_batches
 from retifuse.training.recipe import load_recipe
 from retifuse.training.stages import build_network, run_stages
 
+CPU = hardware.Hardware(torch.device("cpu"), "float32")
 CNN_AND_VIT = {
     "streams": [
         {"backbone": "test_resnet", "pretrained": False, "pool": "flatten"},
@@ -68,38 +68,60 @@ def test_a_finished_run(oct_run):
     assert float(history[-1]["train_loss"]) < float(history[0]["train_loss"]) / 10
 
 
-def test_pytorch_and_onnx_agree_from_the_file_on(oct_run, dr_run, tmp_path):
+def test_pytorch_and_onnx_agree_from_the_file_on(oct_run, lesion_run, tmp_path):
     assert_onnx_agrees_with_pytorch(oct_run, save(tmp_path / "scan.jpg", bscan(7, "DME")))
-    assert_onnx_agrees_with_pytorch(dr_run, save(tmp_path / "photo.jpg", fundus(99, 2)))
+    assert_onnx_agrees_with_pytorch(lesion_run.folder, save(tmp_path / "photo.jpg", fundus(99, 2)))
+
+
+def noise(**more):
+    """Random pictures and labels, which can only be learnt by heart."""
+    random = np.random.default_rng(0)
+    return TrainingData(
+        inputs=random.integers(256, size=(48, 32, 32, 1), dtype=np.uint8),
+        tasks=(task_for(("DME", "NORMAL")),),
+        labels=random.integers(2, size=(12, 1)).repeat(4, axis=0),
+        sources=np.full(48, ""),
+        train=np.arange(16),
+        val=np.arange(16, 48),
+        **more,
+    )
+
+
+def trained(recipe, data, folder):
+    network = build_network(recipe, data.tasks)
+    return network, run_stages(network, recipe, data, CPU, folder)
 
 
 @pytest.mark.parametrize("keep", ["best", "last"])
 def test_the_weights_of_the_lowest_validation_loss_are_kept(tiny_recipe, tmp_path, keep):
-    random, tasks = np.random.default_rng(0), (task_for(("A", "B")),)
-    noise = TrainingData(  # which can only be learnt by heart
-        inputs=random.integers(256, size=(48, 32, 32, 1), dtype=np.uint8),
-        tasks=tasks,
-        labels=random.integers(2, size=(48, 1)),
-        sources=np.full(48, ""),
-        train=np.arange(16),
-        val=np.arange(16, 48),
-    )
-    recipe = load_recipe(tiny_recipe, {"training.epochs": 20, "training.keep": keep})
-    network, cpu = build_network(recipe, tasks), hardware.Hardware(torch.device("cpu"), "float32")
-    losses = [one["val_loss"] for one in run_stages(network, recipe, noise, cpu, tmp_path)]
-    logits = network.eval()(torch.from_numpy(noise.inputs[noise.val])).logits[0]
-    loss = torch.nn.functional.cross_entropy(logits, torch.from_numpy(noise.labels[noise.val, 0]))
+    recipe, data = load_recipe(tiny_recipe, {"training.epochs": 20, "training.keep": keep}), noise()
+    network, history = trained(recipe, data, tmp_path)
+    losses = [record["val_loss"] for record in history]
+    logits = network.eval()(torch.from_numpy(data.inputs[data.val])).logits[0]
+    loss = torch.nn.functional.cross_entropy(logits, torch.from_numpy(data.labels[data.val, 0]))
     assert min(losses) < losses[-1] - 0.05
     assert loss.item() == pytest.approx(min(losses) if keep == "best" else losses[-1], abs=1e-4)
 
 
-@pytest.mark.parametrize(("tuning", "stages"), [("joint", 1), ("separate", 3)])
+def test_frozen_streams_train_their_attention_and_nothing_else(tiny_recipe, tmp_path):
+    stream = {"backbone": "test_resnet", "pretrained": False, "attention": True, "size": 64}
+    overrides = {"streams": [stream], "training.tuning": "frozen", "training.epochs": 2}
+    recipe, data = load_recipe(tiny_recipe, overrides), noise()
+    start, end = build_network(recipe, data.tasks), trained(recipe, data, tmp_path)[0].state_dict()
+    changed = {name for name, one in start.state_dict().items() if not torch.equal(one, end[name])}
+    assert changed == {name for name in end if ".attention." in name or "heads." in name}
+
+
+@pytest.mark.parametrize(
+    ("tuning", "stages", "bags"),
+    [("joint", 1, None), ("separate", 3, None), ("joint", 1, Bags(np.arange(48) // 4))],
+)
 def test_stopping_at_any_step_changes_nothing(
-    oct_data, tiny_recipe, tmp_path, monkeypatch, tuning, stages
+    tiny_recipe, tmp_path, monkeypatch, tuning, stages, bags
 ):
-    options = {"recipe": tiny_recipe, "overrides": CNN_AND_VIT | {"training.tuning": tuning}}
-    whole = retifuse.train(oct_data, tmp_path / "whole", device="cpu", **options).folder
-    save_checkpoint = checkpoints.save_checkpoint
+    recipe = load_recipe(tiny_recipe, CNN_AND_VIT | {"training.tuning": tuning})
+    data, save_checkpoint = noise(bags=bags), checkpoints.save_checkpoint
+    whole, history = trained(recipe, data, tmp_path / "whole")
 
     def save_and_stop(*arguments):
         save_checkpoint(*arguments)
@@ -110,14 +132,12 @@ def test_stopping_at_any_step_changes_nothing(
         patch.setattr(checkpoints, "save_checkpoint", save_and_stop)
         for _ in range(stages * 2 * 2):
             with pytest.raises(KeyboardInterrupt):
-                retifuse.train(oct_data, tmp_path / "broken", device="cpu", **options)
-    broken = retifuse.train(oct_data, tmp_path / "broken", device="cpu", **options).folder
+                trained(recipe, data, tmp_path / "broken")
+    broken, again = trained(recipe, data, tmp_path / "broken")
 
-    assert same_weights(whole, broken)
-    losses = [[row["train_loss"] for row in read_rows(r / "history.csv")] for r in (whole, broken)]
-    assert losses[0] == losses[1]
-    assert len(losses[0]) == 2 * stages
-    assert_onnx_agrees_with_pytorch(whole, save(tmp_path / "scan.png", bscan(7)))
+    torch.testing.assert_close(broken.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    assert [one["train_loss"] for one in again] == [one["train_loss"] for one in history]
+    assert len(history) == 2 * stages
 
 
 def test_the_same_command_resumes_after_a_kill(oct_data, oct_run, tiny_recipe, shell, tmp_path):
@@ -176,8 +196,9 @@ def test_leaks_and_unreadable_files_stay_out_and_are_named(tiny_recipe, shell, t
 
 def test_a_run_that_could_not_start_does_not_hold_its_folder(tiny_recipe, tmp_path):
     data = oct_folders(tmp_path / "data", patients=3, scans=1)
-    write_dicom(data / "DME" / "volume", dicom(np.stack([bscan(1), bscan(2)]), TOMOGRAPHY))
-    with pytest.raises(RetifuseError, match="hold several: DME/volume"):
+    for path in data.glob("DME/*"):
+        path.write_bytes(b"damaged")
+    with pytest.raises(RetifuseError, match="No image is left of DME"):
         retifuse.train(data, tmp_path / "run", recipe=tiny_recipe)
     assert not list((tmp_path / "run").glob("[!.]*"))
 
@@ -189,12 +210,12 @@ def test_no_batch_holds_a_single_image(count, size):
     assert all(2 <= len(batch) <= max(size, 3) for batch in batches)
 
 
-def test_bfloat16_trains(oct_data, tiny_recipe, tmp_path):
-    overrides = {"training.precision": "bfloat16", "training.epochs": 4}
-    run = retifuse.train(oct_data, tmp_path, recipe=tiny_recipe, overrides=overrides, device="cpu")
-    losses = [float(row["train_loss"]) for row in read_rows(tmp_path / "history.csv")]
+def test_bfloat16_trains(tiny_recipe, tmp_path):
+    recipe, data = load_recipe(tiny_recipe, {"training.epochs": 8}), noise()
+    network, mixed = build_network(recipe, data.tasks), hardware.Hardware(CPU.device, "bfloat16")
+    losses = [one["train_loss"] for one in run_stages(network, recipe, data, mixed, tmp_path / "a")]
     assert losses[-1] < losses[0]
-    assert retifuse.info(run).provenance.precision == "bfloat16"
+    assert losses != [one["train_loss"] for one in trained(recipe, data, tmp_path / "b")[1]]
 
 
 @pytest.mark.parametrize(("seconds", "precision"), [((2, 1), "bfloat16"), ((1, 0.9), "float32")])

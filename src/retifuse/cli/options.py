@@ -127,7 +127,11 @@ def trains(
         typer.Option("--set", metavar="KEY=VALUE", help="Change a setting of the recipe."),
     ] = None,
     weights: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="ImageNet weights, in place of the hub.")
+        Path | None,
+        typer.Option(
+            metavar="FILE|DIR",
+            help="The first stream's own weights, or a folder in place of the hub.",
+        ),
     ] = None,
     device: Annotated[
         str | None, typer.Option(help="cuda, cuda:N, mps or cpu. By default the fastest.")

@@ -1,7 +1,7 @@
 """`train` and `compare`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -33,10 +33,34 @@ def train(
         str | None,
         typer.Option("--from", metavar="MODEL", help="Go on from this model, with its recipe."),
     ] = None,
+    backbone: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A timm backbone, in place of the recipe's streams."),
+    ] = None,
+    folds: Annotated[
+        int | None, typer.Option(metavar="N", help="Cross-validate; the run is then an ensemble.")
+    ] = None,
+    fold_column: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Leave out each of its values in turn, such as sites."),
+    ] = None,
+    split_seed: Annotated[
+        int | None, typer.Option(help="Of the split or the folds, apart from --seed.")
+    ] = None,
+    by: Annotated[
+        Literal["image", "eye"] | None,
+        typer.Option(help="eye: a label is true of an eye, and need not show in all its pictures."),
+    ] = None,
     **options: Any,
 ) -> None:
     """Audit, split, train, calibrate and export. The same command resumes an interrupted run."""
-    run = retifuse.train(data, output, recipe=recipe, start_from=start_from, **options)
+    options |= {"folds": folds, "fold_column": fold_column, "split_seed": split_seed, "by": by}
+    options |= {"recipe": recipe, "start_from": start_from, "backbone": backbone}
+    run = retifuse.train(data, output, **options)
+    if by_fold := (run.metrics() or {}).get("folds"):
+        from retifuse.training.run_report import fold_table
+
+        display.show(display.table(fold_table(by_fold)) + "\n")
     display.show(display.run_text(run))
     finish(with_faults=any(finding["kind"] == "unreadable" for finding in run.findings()))
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,13 +19,14 @@ from retifuse.datasets.headings import Columns
 from retifuse.datasets.loader import Data
 from retifuse.errors import RetifuseError, readable
 from retifuse.files import StrPath, write_json
+from retifuse.networks.backbones import Weights
 from retifuse.networks.heads import NO_LABEL
 from retifuse.networks.network import Network
 from retifuse.networks.specs import FusionSpec, HeadSpec, StreamSpec
 from retifuse.networks.streams import Stream
 from retifuse.progress import log
 from retifuse.tasks import classification_tasks, segmentation_task
-from retifuse.training.experiment import Experiment, LabelOptions, Prepared
+from retifuse.training.experiment import Experiment, LabelOptions, Setup
 from retifuse.training.hardware import pick_device
 from retifuse.training.recipe import with_shortcuts
 from retifuse.training.run import TRIALS_FOLDER, digest_data
@@ -72,8 +72,9 @@ def compare(
     labels = LabelOptions(
         columns=columns or Columns(), class_map=class_map, classes=classes, refer_from=refer_from
     )
-    changes = with_shortcuts(overrides, epochs, seed) | {"student": None}
-    experiment = Experiment(data, output, recipe, changes, labels)
+    changes = with_shortcuts(overrides, epochs=epochs, seed=seed)
+    changes |= {"student": None, "split.folds": None, "split.fold_column": None}
+    experiment = Experiment(data, output, recipe, changes, labels, weights)
     plan, run, tasks = experiment.recipe, experiment.run, experiment.dataset.tasks
     if seeds < 1 or len(plan.streams) > MOST_STREAMS:
         raise RetifuseError(f"compare takes 1 seed or more, and up to {MOST_STREAMS} streams.")
@@ -90,15 +91,14 @@ def compare(
     if result.exists():
         log.info("%s is already finished", run.folder)
     else:
-        folder = Path(weights) if weights else None
         plain = [spec.model_copy(update={"attention": False}) for spec in pool]
-        streams = [Stream(spec, plan.preprocessing.shape[:2], folder) for spec in plain]
-        study = _Study(pool, streams, folder, seeds, tune, show_ids)
+        streams = [Stream(spec, plan.preprocessing.shape[:2], experiment.weights) for spec in plain]
+        study = _Study(pool, streams, experiment.weights, seeds, tune, show_ids)
         with experiment.claimed():
             if not result.exists():  # by another command, meanwhile
                 first = Network(streams[:1], FusionSpec(), HeadSpec(), tasks[:1])
-                with experiment.prepared(where, first) as prepared:
-                    write_json(result, asdict(_carry_out(study, experiment, prepared, other)))
+                with experiment.prepared(where, first) as setup:
+                    write_json(result, asdict(_carry_out(study, experiment, setup, other)))
     run.drop_checkpoint()
     with readable(result, "Delete it, and repeat the command to compare anew."):
         return Comparison(**json.loads(result.read_bytes()))
@@ -107,17 +107,22 @@ def compare(
 class _Study(NamedTuple):
     pool: Sequence[StreamSpec]
     streams: Sequence[Stream]
-    weights: Path | None
+    weights: Weights
     seeds: int
     tune: bool
     show_ids: bool
 
 
 def _carry_out(
-    study: _Study, experiment: Experiment, prepared: Prepared, external: ExternalSet | None
+    study: _Study, experiment: Experiment, setup: Setup, external: ExternalSet | None
 ) -> Comparison:
     recipe, run, dataset = experiment.recipe, experiment.run, experiment.dataset
-    data, record, main = prepared.data, prepared.record, dataset.tasks[0]
+    data, record, main = setup.prepared.data, setup.prepared.record, dataset.tasks[0]
+    if data.bags:
+        raise RetifuseError(
+            "compare needs a label for each picture, and these labels are of volumes or eyes. "
+            "Train each model, and give them all to `retifuse evaluate`."
+        )
     scored = test = np.flatnonzero((record.splits == "test") & (data.labels[:, 0] != NO_LABEL))
     if not len(test):
         raise RetifuseError(
@@ -133,7 +138,7 @@ def _carry_out(
     if external:
         folder = run.checkpoint / "external"
         images, usable, external_truth = external.prepare(
-            folder, recipe.preprocessing, record, prepared.notes
+            folder, recipe.preprocessing, record, setup.notes
         )
         scored = np.r_[test, len(data.inputs) + usable]
         data = replace(data, inputs=cast(Any, Stacked(data.inputs, images)))
@@ -143,7 +148,7 @@ def _carry_out(
         streams=study.streams,
         data=data,
         scored=scored,
-        hardware=prepared.hardware,
+        hardware=setup.hardware,
         weights=study.weights,
         tune=study.tune,
         folder=run.checkpoint / TRIALS_FOLDER,
@@ -168,11 +173,11 @@ def _carry_out(
         recipe,
         findings,
         classes=main.classes,
-        notes=prepared.notes,
+        notes=setup.notes,
         tune=study.tune,
         seeds=study.seeds,
         show_ids=study.show_ids,
-        **split_sizes(prepared),
+        **split_sizes(setup.prepared),
     )
     unreadable = sum(finding["kind"] == "unreadable" for finding in findings)
     return Comparison(rows=rows, verdict=verdict(rows), n_unreadable=unreadable)

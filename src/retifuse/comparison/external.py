@@ -44,7 +44,7 @@ class ExternalSet:
         self, folder: Path, settings: Preprocessing, record: SplitRecord, notes: list[str]
     ) -> tuple[NDArray[Any], Indices, Truth]:
         """The images, which of them to score, and the truth of those."""
-        index = fill_caches(folder, self.dataset, settings)
+        index, _ = fill_caches(folder, self.dataset, settings)
         own = copy_groups(index.hashes)
         is_usable = np.array([facts.frames == 1 for facts in index.facts])
         trained, tuned = TrainingProvenance(record).look_up(index.hashes, index.patients)

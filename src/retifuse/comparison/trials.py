@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from retifuse.arrays import Floats, Indices
 from retifuse.comparison.variants import Variant
 from retifuse.files import replacing
+from retifuse.networks.backbones import Weights
 from retifuse.networks.layers import MapAttention
 from retifuse.networks.network import Network
 from retifuse.networks.specs import SMALL_VIT, FusionSpec, HeadSpec, StreamSpec
@@ -48,7 +49,7 @@ class Trials:
     data: TrainingData
     scored: Indices
     hardware: Hardware
-    weights: Path | None
+    weights: Weights
     tune: bool
     folder: Path
 

@@ -1,19 +1,23 @@
-"""timm backbones with their ImageNet weights, from the hub or from a folder."""
+"""timm backbones with pretrained weights, from the hub or from the user's files."""
 
 import difflib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import timm
-import torch
 from torch import nn
 
-from retifuse.errors import RetifuseError
+from retifuse.errors import RetifuseError, cause_of
 from retifuse.networks.layers import ChannelsLastGelu
+from retifuse.networks.pretrained import load_pretrained
 from retifuse.networks.specs import SMALL_VIT, StreamSpec
 
+# A folder in place of the hub, or the user's own file for each of some backbones.
+Weights = Path | Mapping[str, Path] | None
 
-def create_backbone(spec: StreamSpec, size: tuple[int, int], weights: Path | None) -> nn.Module:
+
+def create_backbone(spec: StreamSpec, size: tuple[int, int], weights: Weights) -> nn.Module:
     """Weights that cannot be had are an error: a random start must be asked for."""
     config = _default_config(spec.backbone)
     options: dict[str, Any] = {"num_classes": 0}
@@ -23,37 +27,29 @@ def create_backbone(spec: StreamSpec, size: tuple[int, int], weights: Path | Non
         options["drop_path_rate"] = spec.drop_path
     if spec.backbone.startswith("convnext"):
         options["act_layer"] = ChannelsLastGelu
+    name, is_folder = spec.backbone, isinstance(weights, Path)
     if not spec.pretrained:
-        return timm.create_model(spec.backbone, pretrained=False, **options)
-    if not weights:
-        return _pretrained(spec.backbone, "the hub", options)
-
-    # timm lets keys go missing without a word, so see what an untrained twin still shares.
-    file = _weights_file(weights, spec.backbone)
-    with torch.random.fork_rng(devices=[]):
-        untrained = timm.create_model(spec.backbone, pretrained=False, **options).state_dict()
-    options["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": False}
-    backbone = _pretrained(spec.backbone, str(file), options)
-    for name, tensor in backbone.named_parameters():
-        if tensor.ndim > 1 and tensor.std() > 0 and torch.equal(tensor, untrained[name]):
-            raise _unavailable(spec.backbone, str(file), f"it has no {name}")
+        return timm.create_model(name, pretrained=False, **options)
+    file = _weights_file(weights, name) if isinstance(weights, Path) else (weights or {}).get(name)
+    if not file:
+        return _from_the_hub(name, options)
+    if not is_folder:  # timm's licence is that of its own weights
+        options["pretrained_cfg_overlay"] = {"license": None}
+    backbone = timm.create_model(name, pretrained=False, **options)
+    load_pretrained(backbone, name, file)
     return backbone
 
 
-def _pretrained(name: str, source: str, options: dict[str, Any]) -> nn.Module:
+def _from_the_hub(name: str, options: dict[str, Any]) -> nn.Module:
     try:
         return timm.create_model(name, pretrained=True, **options)
     except Exception as error:  # the hub client, the file system and timm each raise their own
-        raise _unavailable(name, source, " ".join(str(error).split())[:300]) from error
-
-
-def _unavailable(name: str, source: str, cause: str) -> RetifuseError:
-    return RetifuseError(
-        f"The weights of {name} could not be had from {source}: {cause}\n"
-        f"Download model.safetensors from huggingface.co/timm/{name}, save it as "
-        f"DIR/{name}.safetensors, and pass --weights DIR. Or go on from a starter, which needs "
-        "no download: --from oct, or --from fundus."
-    )
+        raise RetifuseError(
+            f"The weights of {name} could not be had from the hub: {cause_of(error)}\n"
+            f"Download model.safetensors from huggingface.co/timm/{name}, save it as "
+            f"DIR/{name}.safetensors, and pass --weights DIR. Or go on from a starter, which "
+            "needs no download: --from oct, or --from fundus."
+        ) from error
 
 
 def _default_config(name: str) -> Any:

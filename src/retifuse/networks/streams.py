@@ -1,6 +1,5 @@
 """A stream turns preprocessed bytes into a feature vector."""
 
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from retifuse.errors import RetifuseError
-from retifuse.networks.backbones import create_backbone
+from retifuse.networks.backbones import Weights, create_backbone
 from retifuse.networks.layers import MapAttention
 from retifuse.networks.specs import SMALL_VIT, StreamSpec, VitSpec
 from retifuse.networks.vit import SmallVit
@@ -22,7 +21,7 @@ class Stream(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: StreamSpec, input_size: tuple[int, int], weights: Path | None) -> None:
+    def __init__(self, spec: StreamSpec, input_size: tuple[int, int], weights: Weights) -> None:
         super().__init__()
         self.size = (spec.size, spec.size) if spec.size else input_size
         self.resizes = self.size != input_size
@@ -36,6 +35,7 @@ class Stream(nn.Module):
             self.backbone = create_backbone(spec, self.size, weights)
             config = self.backbone.pretrained_cfg
         self.weights_licence: str | None = config.get("license") if spec.pretrained else None
+        self.weights_file: str | None = config.get("source_file")  # its name and digest
         for name in ("mean", "std"):
             self.register_buffer(name, 255 * torch.tensor(config[name]).view(1, 3, 1, 1))
         self.attention: nn.Module = nn.Identity()

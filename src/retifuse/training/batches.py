@@ -21,6 +21,7 @@ from retifuse.training.augment import augmented
 from retifuse.training.recipe import TrainingSettings
 
 _POOLED_SHARE = 0.15  # of a source's class shares, so that a class that it lacks stays possible
+_DRAWS_FROM_A_BAG = 8  # in each epoch, at most
 
 
 class Masks(NamedTuple):
@@ -29,19 +30,33 @@ class Masks(NamedTuple):
     is_assessed: Mask  # by image and class
 
 
+class Bags(NamedTuple):
+    numbers: Indices  # the pictures that share a label, as a volume's do, share a number
+    starts_trained: bool = False  # the network goes on from a model of this kind of image
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingData:
     inputs: NDArray[Any]  # images or features, mapped from disk
     tasks: tuple[Task, ...]
     labels: Indices  # by image and classification task; NO_LABEL where not assessed
     masks: Masks | None = None
+    bags: Bags | None = None
     sources: NDArray[np.str_]
     train: Indices
     val: Indices
 
     def class_counts(self, task: int, rows: Indices, weights: Floats | None = None) -> Floats:
         size = len(self.tasks[task].classes) + 1
+        weights = self.draws[rows] if weights is None else weights
         return np.bincount(self.labels[rows, task] - NO_LABEL, weights, size)[1:].astype(float)
+
+    @cached_property
+    def draws(self) -> Floats:
+        """How often an epoch shows each picture, before any balancing."""
+        if not self.bags:
+            return np.ones(len(self.labels))
+        return np.minimum(1, _DRAWS_FROM_A_BAG / np.bincount(self.bags.numbers)[self.bags.numbers])
 
     @cached_property
     def is_normal(self) -> Mask:
@@ -69,12 +84,13 @@ class Sampler:
 
     def __init__(self, data: TrainingData, settings: TrainingSettings) -> None:
         self._data, rows = data, data.train
-        self.epoch_size = settings.images_per_epoch or len(rows)
+        self.epoch_size = settings.images_per_epoch or round(data.draws[rows].sum())
         self.weights = np.ones(len(data.labels))
         for task, labels in enumerate(data.labels.T):
             counts = np.maximum(data.class_counts(task, rows), 1)
             rarity = np.where(labels == NO_LABEL, 1, counts.max() / counts[labels])
             self.weights = np.maximum(self.weights, rarity**settings.balance)
+        self.weights *= data.draws
         self.weights *= [settings.source_weights.get(name, 1) for name in data.sources.tolist()]
         if data.masks and (has_mask := data.masks.places != NO_LABEL)[rows].any():
             share = np.average(has_mask[rows], weights=self.weights[rows])

@@ -28,6 +28,7 @@ class Position:
     correct: int = 0
     unlabelled: int = 0  # images without a label for the main task
     seconds: float = 0
+    keys: list[int] = field(default_factory=list)  # this epoch's key pictures, if there are bags
     history: list[dict[str, Any]] = field(default_factory=list)
 
 

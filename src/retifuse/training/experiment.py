@@ -1,32 +1,37 @@
 """What `train` and `compare` share: the recipe, the labelled data, and the run."""
 
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from retifuse.datasets.dataset import Dataset
 from retifuse.datasets.derived_tasks import derive_tasks, task_specs
-from retifuse.datasets.headings import Columns
+from retifuse.datasets.headings import NONE, Columns
 from retifuse.datasets.labels import ClassMap
 from retifuse.datasets.loader import Data, load_dataset
-from retifuse.datasets.split_record import SplitRecord
 from retifuse.errors import RetifuseError, UnreadableImageError
 from retifuse.files import StrPath
 from retifuse.images.reader import read_scans
 from retifuse.inference.predictor import modality_of
+from retifuse.networks.backbones import Weights
 from retifuse.networks.network import Network
+from retifuse.networks.pretrained import file_digest
+from retifuse.networks.specs import SMALL_VIT
 from retifuse.progress import log, quietly
-from retifuse.tasks import classification_tasks, segmentation_task
+from retifuse.tasks import TaskSpec, classification_tasks, name_key, segmentation_task
 from retifuse.training import distributed
-from retifuse.training.batches import TrainingData
 from retifuse.training.fine_tuning import BaseModel
+from retifuse.training.folds import count_given_folds, given_folds
 from retifuse.training.hardware import Hardware, choose_hardware
 from retifuse.training.memory import managing_memory
-from retifuse.training.preparation import describe_split, prepare
+from retifuse.training.preparation import Prepared, describe_split, prepare
 from retifuse.training.recipe import Recipe, load_recipe, make_recipe
 from retifuse.training.run import Run, digest_data
 
@@ -41,10 +46,8 @@ class LabelOptions:
     refer_from: str | None
 
 
-@dataclass(frozen=True)
-class Prepared:
-    data: TrainingData
-    record: SplitRecord
+class Setup(NamedTuple):
+    prepared: Prepared
     notes: list[str]
     hardware: Hardware
 
@@ -57,6 +60,7 @@ class Experiment:
         recipe: StrPath | None,
         overrides: Mapping[str, object],
         labels: LabelOptions,
+        weights: StrPath | None,
         base: BaseModel | None = None,
     ) -> None:
         self.run, self.base = Run(Path(output)), base
@@ -70,10 +74,18 @@ class Experiment:
         if plan.tasks or of_tasks or len(specs) > 1 or labels.classes or labels.refer_from:
             content = plan.as_dict() | {"tasks": [spec.model_dump() for spec in specs]}
             specs = (plan := make_recipe(content, of_tasks, plan.name)).tasks
-        dataset = load_dataset(data, labels.columns, specs)
+        dataset, plan = _load_with_folds(data, labels.columns, specs, plan)
         dataset = derive_tasks(dataset, specs, ClassMap(labels.class_map), plan.dr_scale)
         self.recipe, self.dataset = plan, _trainable(dataset, plan, base)
         self.identity = digest_data(self.dataset.cases) + (base.digest() if base else "")
+        if column := plan.split.fold_column:
+            cases, asked = self.dataset.cases, plan.split.folds
+            self.recipe = _with_split(plan, folds=count_given_folds(cases, column, asked))
+            self.identity += hashlib.sha256(json.dumps(given_folds(cases)).encode()).hexdigest()
+        self.weights: Weights = Path(weights) if weights else None
+        if weights and not Path(weights).is_dir():
+            self.weights = _own_weights(Path(weights), plan, base)
+            self.identity += file_digest(Path(weights))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -82,14 +94,44 @@ class Experiment:
             yield
 
     @contextmanager
-    def prepared(self, device: torch.device, network: Network) -> Iterator[Prepared]:
+    def prepared(self, device: torch.device, network: Network) -> Iterator[Setup]:
         """Decodes, audits and splits, unless that was done, and chooses a precision."""
         seen = self.base.seen if self.base else None
-        data, record = prepare(self.run, self.dataset, self.recipe, seen)
-        notes = describe_split(self.run, record, self.recipe)
+        prepared = prepare(self.run, self.dataset, self.recipe, seen)
+        notes, data = describe_split(self.run, prepared, self.recipe), prepared.data
         hardware = choose_hardware(device, self.recipe.training.precision, network, data)
         with managing_memory():
-            yield Prepared(data, record, notes, hardware)
+            yield Setup(prepared, notes, hardware)
+
+
+def _load_with_folds(
+    data: Data, columns: Columns, specs: Sequence[TaskSpec], plan: Recipe
+) -> tuple[Dataset, Recipe]:
+    """A table's column `fold` is obeyed, as its column `split` is."""
+    column = plan.split.fold_column
+    if plan.split.folds and not column:
+        with quietly():
+            headings = load_dataset(data, columns, specs).columns
+        column = "fold" if "fold" in map(name_key, headings) else None
+    others = (column,) if column and column != NONE else ()
+    dataset = load_dataset(data, replace(columns, others=others), specs)
+    return dataset, _with_split(plan, fold_column=column if others else None)
+
+
+def _with_split(plan: Recipe, **changes: object) -> Recipe:
+    return plan.model_copy(update={"split": plan.split.model_copy(update=changes)})
+
+
+def _own_weights(path: Path, plan: Recipe, base: BaseModel | None) -> Weights:
+    first = plan.streams[0]
+    if not path.is_file():
+        raise RetifuseError(f"{path} does not exist. --weights takes a file or a folder.")
+    if base or not first.pretrained or first.backbone == SMALL_VIT:
+        raise RetifuseError(
+            f"The first stream takes no weights from {path}: it starts at random, or from --from. "
+            "Leave out --from, and name the file's architecture with --backbone."
+        )
+    return {first.backbone: path}
 
 
 def _default_recipe(data: Data, columns: Columns) -> str:
@@ -129,7 +171,7 @@ def _trainable(dataset: Dataset, recipe: Recipe, base: BaseModel | None) -> Data
             log.warning(
                 "The data has no labels for %s, so the new model does not assess it.", task.name
             )
-    if any(case.split for case in dataset.cases):
+    if any(case.split for case in dataset.cases) and not recipe.split.folds:
         log.info("The data's own split is used; --split-column none draws the recipe's instead")
     return replace(dataset, tasks=(*tasks, masks) if masks else tasks)
 

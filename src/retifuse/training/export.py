@@ -25,13 +25,11 @@ from retifuse.models.runtime import (
     STREAM_LOGITS,
     Runtime,
     logits_name,
-    network_file,
 )
 from retifuse.networks.activation_maps import has_class_maps, with_class_maps
 from retifuse.networks.network import Network
 from retifuse.training.batches import TrainingData
 from retifuse.training.checkpoints import save_weights
-from retifuse.training.quantising import add_int8
 
 _TOLERANCE = 1e-3  # in probability
 _TYPICAL_PER_CLASS = 200
@@ -96,9 +94,6 @@ def export_model(folder: Path, network: Network, manifest: Manifest, data: Train
             f"The exported network differs from the trained one by {gap:.2g} in probability. "
             "Upgrade torch and onnxruntime and repeat the command; the training is kept."
         )
-    manifest = manifest.model_copy(update={"int8": add_int8(folder, manifest, data)})
-    if manifest.int8.used:
-        runtime = Runtime(folder / network_file(manifest))
     labels = data.labels[:, 0]
     by_class = [shuffled[labels[shuffled] == at] for at in range(len(manifest.classes))]
     # The centre of one or two images would be a record of those images.

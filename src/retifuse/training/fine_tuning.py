@@ -1,6 +1,5 @@
 """Going on from a trained model, with the same tasks and classes or others."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
@@ -14,6 +13,7 @@ from retifuse.models.folder import COPY_AGAIN, WEIGHTS_FILE, find_model_folder, 
 from retifuse.models.migrations import migrate_weights
 from retifuse.models.provenance import TrainingProvenance
 from retifuse.networks.network import Network
+from retifuse.networks.pretrained import file_digest
 from retifuse.networks.streams import Stream
 from retifuse.presets import match_class
 from retifuse.tasks import Task, classification_tasks, name_key, segmentation_task
@@ -34,14 +34,15 @@ class BaseModel:
         self.seen = TrainingProvenance.of(self._weights.parent).all_images()
 
     def recipe(self, overrides: Mapping[str, object]) -> Recipe:
-        """Its own, except that the new data need not have all of its tasks."""
+        """Its own, but without folds or labels by eye, and the new data may lack some tasks."""
         stored = Recipe(**self.manifest.provenance.recipe).exported.as_dict()
         stored["tasks"] = [task | {"optional": True} for task in stored["tasks"]]
+        stored["split"] |= {"folds": None, "fold_column": None}
+        stored["training"] |= {"label_unit": "image"}
         return make_recipe(stored, overrides, self.manifest.name)
 
     def digest(self) -> str:
-        with self._weights.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(self._weights)
 
     def network(self, recipe: Recipe, tasks: Sequence[Task]) -> Network:
         """Tasks and classes that the model knows keep their weights; new ones start at random."""
@@ -68,6 +69,7 @@ class BaseModel:
             recipe.streams, cast(Sequence[Stream], network.streams), strict=True
         ):
             stream.weights_licence = self.manifest.provenance.backbone_licences.get(spec.backbone)
+            stream.weights_file = self.manifest.provenance.backbone_files.get(spec.backbone)
         return network
 
     def _copy_heads(

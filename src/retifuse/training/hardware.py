@@ -58,8 +58,8 @@ def choose_hardware(
     trial_batch = torch.from_numpy(data.inputs[data.train[:16]])
     precision = pick_precision(device, network, trial_batch) if asked == "auto" else asked
     precision = distributed.gather(precision)[0]
-    sizes = len(data.train), len(data.val)
-    log.info("Training on %d images, validating on %d; %s in %s", *sizes, device, precision)
+    validation = f", validating on {len(data.val)}" if len(data.val) else ""
+    log.info("Training on %d images%s; %s in %s", len(data.train), validation, device, precision)
     return Hardware(device, precision)
 
 

@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from retifuse.arrays import Indices
+from retifuse.arrays import Indices, Mask
 from retifuse.errors import RetifuseError
 from retifuse.networks.heads import NO_LABEL, ClassificationHead
 from retifuse.networks.network import Network, NetworkOutputs
 from retifuse.progress import ProgressBar, log
 from retifuse.training import checkpoints, distributed
+from retifuse.training.bags import find_keys, key_share, on_keys
 from retifuse.training.batches import (
     Batch,
     Sampler,
@@ -114,11 +115,12 @@ class Trainer:
 
     def _train_epoch(self, bar: ProgressBar) -> None:
         position = self.position
-        batches = self._batches(self.sampler.epoch_order(self._random()))
+        data, order = self._epoch_data()
+        batches = self._batches(order)
 
         def make_batch(step: int) -> Batch:
             rows, random = distributed.own_part(batches[step]), self._random(step + 1)
-            return training_batch(self.data, rows, self.settings, self._progress(step), random)
+            return training_batch(data, rows, self.settings, self._progress(step), random)
 
         self.network.train()
         started = time.monotonic()
@@ -132,6 +134,28 @@ class Trainer:
             bar.advance()
             if self._is_due() and position.step < self.steps:
                 self._save()
+
+    def _epoch_data(self) -> tuple[TrainingData, Indices]:
+        """The labels to learn from, and the rows in the order in which they are shown."""
+        data, position, random = self.data, self.position, self._random()
+        order = self.sampler.epoch_order(random)
+        if not data.bags:
+            return data, order
+        is_key = np.zeros(data.labels.shape, bool)
+        if position.step:  # the weights that chose them have moved on
+            is_key.flat[position.keys] = True
+        else:
+            share = key_share(self.settings.diseased_share, self._progress(0), data)
+            is_key[data.train] = share == 1 or self._keys(
+                data.train, self._logits(data.train), share
+            )
+            position.keys = np.flatnonzero(is_key).tolist()
+        return on_keys(data, order, is_key, random)
+
+    def _keys(self, rows: Indices, logits: Sequence[Tensor], share: float) -> Mask:
+        return find_keys(
+            self.data, rows, [one.double().softmax(1).numpy() for one in logits], share
+        )
 
     def train_step(self, batch: Batch, size: int) -> None:
         """`batch` is this process's part of `size` images."""
@@ -180,19 +204,25 @@ class Trainer:
         ]
         return torch.lerp(loss, torch.stack(gaps).sum(0), settings.teacher_share)
 
-    def _validate(self) -> tuple[float, float]:
-        """The mean loss over the classification tasks, and the main task's accuracy."""
+    def _logits(self, rows: Indices) -> list[Tensor]:
+        """For each task. The processes share the work, and all get the whole result."""
         distributed.broadcast_buffers(self.network)
-        rows, size = distributed.own_part(self.data.val), self.settings.batch_size
+        part, size = distributed.own_part(rows), self.settings.batch_size
         own = [
             (batch, [logits.cpu() for logits in outputs.logits])
-            for batch, outputs in infer(self.network, self.data.inputs, rows, size, self.hardware)
+            for batch, outputs in infer(self.network, self.data.inputs, part, size, self.hardware)
         ]
-        places, logits = zip(
-            *(one for part in distributed.gather(own) for one in part), strict=True
-        )
-        labels = torch.from_numpy(self.data.labels[np.concatenate(places)])
-        by_task = [torch.cat(task) for task in zip(*logits, strict=True)]
+        places, logits = zip(*(one for p in distributed.gather(own) for one in p), strict=True)
+        order = np.argsort(np.concatenate(places))[np.argsort(np.argsort(rows))]
+        return [torch.cat(task)[order] for task in zip(*logits, strict=True)]
+
+    def _validate(self) -> tuple[float, float]:
+        """The mean loss over the classification tasks, and the main task's accuracy."""
+        rows = self.data.val
+        by_task, labels = self._logits(rows), torch.from_numpy(self.data.labels[rows])
+        if self.data.bags:
+            is_key = self._keys(rows, by_task, self.settings.diseased_share)
+            labels[torch.from_numpy(~is_key)] = NO_LABEL
         losses = [
             functional.cross_entropy(task, truth, ignore_index=NO_LABEL).item()
             for task, truth in zip(by_task, labels.T, strict=True)

@@ -18,6 +18,21 @@ from retifuse.settings import Settings, describe_invalid
 from retifuse.tasks import Task, TaskSpec, name_key
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+MOST_FOLDS = 20
+_SHORTCUTS = {
+    "epochs": "training.epochs",
+    "seed": "training.seed",
+    "by": "training.label_unit",
+    "split_seed": "split.seed",
+    "folds": "split.folds",
+    "fold_column": "split.fold_column",
+}
+
+
+class SplitSpec(SplitSettings):
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
+    folds: int | None = Field(default=None, ge=2, le=MOST_FOLDS)
+    fold_column: str | None = None  # each of its values is a fold
 
 
 class TrainingSettings(Settings):
@@ -34,6 +49,8 @@ class TrainingSettings(Settings):
     balance: float = Field(default=0, ge=0, le=1)  # 1 shows every class equally often
     source_weights: dict[str, PositiveFloat] = Field(default_factory=dict)  # of their images' draws
     mask_share: float = Field(default=0.1, gt=0, lt=1)  # the least share of draws with a mask
+    label_unit: Literal["image", "eye"] = "image"  # what a label is true of; a volume is one image
+    diseased_share: float = Field(default=0.1, gt=0, le=1)  # the least, of a volume's slices
     logit_adjustment: bool = False  # undo the balancing, and each source's own class shares
     ordinal: float = Field(default=0, ge=0)  # for ordinal tasks only
     head_rate_factor: float = Field(default=1, gt=0)  # times the streams' learning rate
@@ -68,7 +85,7 @@ class Recipe(Settings):
     streams: tuple[StreamSpec, ...] = Field(min_length=1)
     fusion: FusionSpec = FusionSpec()
     head: HeadSpec = HeadSpec()
-    split: SplitSettings = SplitSettings()
+    split: SplitSpec = SplitSpec()
     training: TrainingSettings = TrainingSettings()
     student: StudentSettings | None = None
     trust: TrustSettings = TrustSettings()
@@ -103,6 +120,13 @@ class Recipe(Settings):
         return self.model_copy(update={**network, "training": training, "student": None})
 
     @property
+    def split_seed(self) -> int:
+        """By default a single split follows the training's seed, and folds do not."""
+        if self.split.seed is not None:
+            return self.split.seed
+        return 0 if self.split.folds else self.training.seed
+
+    @property
     def dr_scale(self) -> Task | None:
         if self.preprocessing.modality != "fundus":
             return None
@@ -126,11 +150,12 @@ def load_recipe(source: StrPath, overrides: Mapping[str, object] | None = None) 
     return make_recipe(content, overrides, source)
 
 
-def with_shortcuts(
-    overrides: Mapping[str, object] | None, epochs: int | None, seed: int | None
-) -> dict[str, object]:
-    shortcuts = {"training.epochs": epochs, "training.seed": seed}
-    return {**(overrides or {}), **{k: v for k, v in shortcuts.items() if v is not None}}
+def with_shortcuts(overrides: Mapping[str, object] | None, **options: object) -> dict[str, object]:
+    """Adds the settings that have an option of their own, where that was given."""
+    if name := options.pop("backbone", None):
+        overrides = {"streams": [{"backbone": name}], **(overrides or {})}
+    given = {_SHORTCUTS[key]: value for key, value in options.items() if value is not None}
+    return {**(overrides or {}), **given}
 
 
 def make_recipe(

@@ -29,6 +29,7 @@ from retifuse.training.recipe import Recipe
 RECIPE_FILE = "recipe.toml"
 SPLIT_FILE = "split.csv"
 IMAGE_CACHE, THUMBNAIL_CACHE, MASK_CACHE = "images.npy", "thumbnails.npy", "masks.npy"
+BAG_CACHE, FOLD_CACHE = "bags.npy", "folds.npy"
 METRICS_FILE = "metrics.json"
 TRIALS_FOLDER = "trials"
 _CHECKPOINT = "checkpoint"
@@ -105,8 +106,8 @@ class Run(PathLike[str]):
         ]
         if their_data != data_digest:
             changes.append(
-                "its images, labels or splits differ, or one of --from, --against, --external, "
-                "--external-map, --seeds and --tune"
+                "its images, labels or splits differ, or one of --from, --weights, --against, "
+                "--external, --external-map, --seeds and --tune"
             )
         if changes:
             raise RetifuseError(

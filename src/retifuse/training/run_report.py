@@ -1,5 +1,6 @@
 """The history and the report of a finished training."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,41 +12,93 @@ from retifuse.files import write_json
 from retifuse.models.classifier import Classifier
 from retifuse.reports.model_report import ModelReport
 from retifuse.reports.plots import learning_curves
-from retifuse.scoring.scored import ScoredRows
+from retifuse.reports.wording import with_interval
 from retifuse.spreadsheets import write_table
-from retifuse.training.experiment import Prepared
+from retifuse.training.experiment import Setup
+from retifuse.training.preparation import Prepared
 from retifuse.training.run import METRICS_FILE, RECIPE_FILE, Run
 from retifuse.training.stages import History
+from retifuse.training.validation import Validation
+
+_BY_FOLD = {
+    "missed_share": "Missed share",
+    "cleared_share": "Cleared share",
+    "accuracy": "Accuracy",
+    "macro_auc": "Macro ROC AUC",
+}
 
 
 def report_run(
-    run: Run, prepared: Prepared, validation: ScoredRows, history: History, *, show_ids: bool
+    run: Run, setup: Setup, validation: Validation, history: History, *, show_ids: bool
 ) -> None:
-    model, metrics = Classifier(run.model), validation.metrics()
+    model, scored, folds = Classifier(run.model), validation.scored, setup.prepared.folds
+    metrics, table = scored.metrics(), scored.as_table()
+    report = ModelReport(run.folder, model, scored, show_ids=show_ids)
     write_table(run.folder / "history.csv", history)
-    write_table(run.folder / "validation.csv", validation.as_table())
+    if folds:
+        names = np.array(folds.of_cases)[validation.cases]
+        table = [row | {"fold": name} for row, name in zip(table, names.tolist(), strict=True)]
+        metrics["folds"] = {
+            name: scored.only(np.flatnonzero(names == name).tolist()).metrics()
+            for name in folds.names.tolist()
+        }
+        report.add_table("folds", _fold_rows(metrics["folds"]))
+        history = [record for record in history if record["fold"] == history[0]["fold"]]
+    predictions_file = "out_of_fold.csv" if folds else "validation.csv"
+    write_table(run.folder / predictions_file, table)
     write_json(run.folder / METRICS_FILE, metrics)
-    report = ModelReport(run.folder, model, validation, show_ids=show_ids)
     report.add_figure("learning", learning_curves(history))
     report.write(
         "training.html",
         metrics,
         run.findings(),
-        notes=[*prepared.notes, *model.manifest.calibration.notes],
+        notes=[*setup.notes, *model.manifest.calibration.notes],
         kept=_kept_epoch(history, model.manifest.provenance.recipe["training"]["keep"]),
         recipe=(run.folder / RECIPE_FILE).read_text(encoding="utf-8"),
-        **split_sizes(prepared),
+        answers_file=predictions_file,
+        folds=fold_table(metrics["folds"]) if folds else [],
+        **split_sizes(setup.prepared),
     )
 
 
+def fold_table(by_fold: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    """A heading, a row for each fold, and the folds' mean and standard deviation."""
+    values = {
+        key: [one[key] for one in by_fold.values() if one[key] is not None] for key in _BY_FOLD
+    }
+    keys = [key for key in _BY_FOLD if values[key]]
+    rows = [
+        [name, str(one["n"]), *(with_interval(one[key], one["intervals"][key]) for key in keys)]
+        for name, one in by_fold.items()
+    ]
+    means = [
+        f"{np.mean(own):.3f} (SD {np.std(own, ddof=1):.3f})" if len(own := values[key]) > 1 else ""
+        for key in keys
+    ]
+    return [["Fold", "n", *(_BY_FOLD[key] for key in keys)], *rows, ["Mean", "", *means]]
+
+
+def _fold_rows(by_fold: Mapping[str, Mapping[str, Any]]) -> list[dict[str, object]]:
+    return [
+        {"fold": fold, "task": task, "n": own["n"], "metric": key, "value": own[key]}
+        | dict(zip(("low", "high"), bounds or (None, None), strict=True))
+        for fold, metrics in by_fold.items()
+        for task, own in [("", metrics), *list(metrics["tasks"].items())[1:]]
+        for key, bounds in own["intervals"].items()
+        if key in own and not isinstance(bounds, dict)
+    ]
+
+
 def split_sizes(prepared: Prepared) -> dict[str, Any]:
-    """For each part of the split: its images of each class, and its patients."""
-    splits, patients = prepared.record.splits, prepared.record.patients
-    parts = [part for part in (*SPLITS, LEAKING, SURPLUS, UNREADABLE) if part in splits]
-    counts = {part: prepared.data.class_counts(0, np.flatnonzero(splits == part)) for part in parts}
+    """For each fold or part of the split: its images of each class, and its patients."""
+    splits, patients, folds = prepared.record.splits, prepared.record.patients, prepared.folds
+    in_folds = np.array(folds.of_cases if folds else [""] * len(splits))
+    chosen = {f"fold {name}": in_folds == name for name in (folds.names if folds else ())}
+    for part in (*SPLITS, LEAKING, SURPLUS, UNREADABLE):
+        chosen[part] = (splits == part) & (in_folds == "")
     return {
-        "parts": {part: own.astype(int) for part, own in counts.items()},
-        "patients": {part: count_patients(patients[splits == part].tolist()) for part in SPLITS},
+        "parts": {part: prepared.class_counts(own) for part, own in chosen.items() if own.any()},
+        "patients": {part: count_patients(patients[own].tolist()) for part, own in chosen.items()},
     }
 
 

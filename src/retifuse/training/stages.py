@@ -8,6 +8,8 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from retifuse.arrays import Indices
+from retifuse.networks.backbones import Weights
 from retifuse.networks.network import Network
 from retifuse.networks.specs import FusionSpec, HeadSpec
 from retifuse.networks.streams import Stream
@@ -21,7 +23,7 @@ from retifuse.training.recipe import Recipe
 History = list[dict[str, Any]]  # a record of each epoch
 
 
-def build_network(recipe: Recipe, tasks: Sequence[Task], weights: Path | None = None) -> Network:
+def build_network(recipe: Recipe, tasks: Sequence[Task], weights: Weights = None) -> Network:
     torch.manual_seed(recipe.training.seed)
     streams = [Stream(spec, recipe.preprocessing.shape[:2], weights) for spec in recipe.streams]
     return Network(streams, recipe.fusion, recipe.head, tasks)
@@ -34,8 +36,12 @@ def run_stages(
     hardware: Hardware,
     folder: Path,
     title: str = "",
+    shared: tuple[Path, Indices] | None = None,
 ) -> History:
-    """Train `network` in place."""
+    """Train `network` in place.
+
+    `shared` is a folder and rows for the features of frozen streams, which serve every fold.
+    """
     settings, streams = recipe.training, cast(Sequence[Stream], network.streams)
     history: History = []
 
@@ -46,7 +52,9 @@ def run_stages(
     if settings.tuning == "joint":
         run(0, "network", network, data)
         return history
-    rows, attention, caches = np.concatenate([data.train, data.val]), [], []
+    own = folder, np.concatenate([data.train, data.val])
+    home, rows = shared if shared and settings.tuning == "frozen" else own
+    attention, caches = [], []
     for number, (spec, stream) in enumerate(zip(recipe.streams, streams, strict=True)):
         if settings.tuning == "separate":
             torch.manual_seed(settings.seed)
@@ -56,7 +64,7 @@ def run_stages(
             run(number, f"stream {number + 1} ({spec.backbone})", alone, data)
         attends = spec.attention and settings.tuning == "frozen"
         attention.append(stream.attention if attends else None)
-        path = folder / f"features-{number}.npy"
+        path = home / f"features-{number}.npy"
         caches.append(cached_outputs(stream, data.inputs, rows, hardware, path, maps=attends))
     top = network.with_streams(CachedStreams(streams, attention, normalise=False))
     run(len(streams), "head", top, replace(data, inputs=cast(Any, SideBySide(caches))))
@@ -70,11 +78,12 @@ def distil(
     data: TrainingData,
     hardware: Hardware,
     folder: Path,
+    title: str = "",
 ) -> History:
     """The teacher predicts for the very pictures that the student sees, augmented as they are."""
     stage = Stage(
         number=len(recipe.streams) + 1,
-        name=f"student ({recipe.exported.streams[0].backbone})",
+        name=f"{title}student ({recipe.exported.streams[0].backbone})",
         network=student,
         data=data,
         teacher=(hardware.place(teacher), recipe.student) if recipe.student else None,
