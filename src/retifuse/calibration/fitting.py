@@ -82,7 +82,7 @@ class Calibrator:
         manifest = model.manifest.model_copy(update=changes)
         write_manifest(model.folder, manifest)
         after = _predictions(Classifier(model.folder), cases, images)
-        outcomes = _outcomes(before, fitted), _outcomes(after, fitted)
+        outcomes = count_outcomes(before, fitted), count_outcomes(after, fitted)
         calibration = Calibration(
             temperature=fitted[0].temperature,
             aims=self._aims,
@@ -166,7 +166,7 @@ def _predictions(
     ]
 
 
-def _outcomes(rows: Sequence[Prediction], tasks: Sequence[Task]) -> Outcomes:
+def count_outcomes(rows: Sequence[Prediction], tasks: Sequence[Task]) -> Outcomes:
     """Counted as `evaluate` counts them, so an image with masks only is on neither side."""
     cleared, (to_refer, others) = is_cleared(rows), screening_truth(rows, tasks)
     if not (to_refer | others).any():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from retifuse.arrays import Indices
-from retifuse.calibration.fitting import Calibrator, Observation
+from retifuse.calibration.fitting import Calibrator, Observation, count_outcomes
 from retifuse.datasets.dataset import Case
 from retifuse.images.pixels import resize
 from retifuse.inference.aggregation import worst_of
@@ -18,12 +18,11 @@ from retifuse.inference.predictions import Prediction
 from retifuse.inference.volumes import summarise_volume
 from retifuse.models.classifier import Classifier, Input, softmax
 from retifuse.models.folder import read_manifest, write_manifest
-from retifuse.models.manifest import Outcomes
 from retifuse.networks.heads import NO_LABEL
 from retifuse.parallel import map_in_order
 from retifuse.progress import quietly, track
 from retifuse.scoring.scored import ScoredRows
-from retifuse.scoring.screening import is_cleared, screening_truth
+from retifuse.scoring.screening import screening_truth
 from retifuse.scoring.segmentation import PixelCounts, count_pixels
 from retifuse.tasks import NOT_ASSESSED, Task, classification_tasks
 from retifuse.training.bags import ranks_in_bags
@@ -57,7 +56,7 @@ def validate(
     manifest, rows = read_manifest(folder), validation.scored.rows
     changes: dict[str, object] = {"before": before, "images": len(rows)}
     if prepared.data.bags:
-        changes |= {"before": None, "after": _outcomes(rows, manifest.tasks)}
+        changes |= {"before": None, "after": count_outcomes(rows, manifest.tasks)}
     calibration = manifest.calibration.model_copy(update=changes)
     write_manifest(folder, manifest.model_copy(update={"calibration": calibration}))
     name = Classifier(folder).name
@@ -154,17 +153,6 @@ def _summary(bag: Sequence[Prediction]) -> Prediction:
         for own in by_file.values()
     ]
     return files[0] if len(files) == 1 else worst_of(files, "eye")
-
-
-def _outcomes(rows: Sequence[Prediction], tasks: Sequence[Task]) -> Outcomes:
-    cleared, to_refer = is_cleared(rows), screening_truth(rows, tasks)[0]
-    return Outcomes(
-        to_refer=int(to_refer.sum()),
-        missed=int(np.sum(cleared & to_refer)),
-        others=int(np.sum(~to_refer)),
-        cleared=int(np.sum(cleared & ~to_refer)),
-        ok=sum(row.status == "ok" for row in rows),
-    )
 
 
 def _count_pixels(model: Classifier, data: TrainingData, row: int) -> PixelCounts:
