@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from device_files import TOMOGRAPHY, dicom, write_dicom
+from device_files import TOMOGRAPHY, dicom, write_dicom, write_series
 from drawing import OCT_CLASSES, bscan, fundus, resaved, save, write_table
 from PIL import Image
 
@@ -308,3 +308,12 @@ def test_a_run_has_one_validation_accuracy(dr_data, dr_run, shell):
     before, after = (line for line in printed.splitlines() if "missed share" in line)
     assert before.startswith("Before")
     assert f"cleared share {stored['cleared_share']:.1%}" in after
+
+
+def test_by_eye_a_series_counts_by_its_summary_as_in_predict(oct_model, tmp_path):
+    frames = [bscan(9100 + at, "DME" if at == 2 else "NORMAL") for at in range(5)]
+    write_series(tmp_path / "DME", frames, PatientID="7", ImageLaterality="R")
+    (scored,) = retifuse.evaluate(tmp_path, oct_model, by="eye").predictions
+    (answer,) = retifuse.sum_up(oct_model.predict(tmp_path), "eye")
+    assert (scored.action, scored.reason) == (answer.action, answer.reason)
+    assert (scored.action, scored.case.label) == ("review", "DME")

@@ -55,7 +55,10 @@ class Calibrator:
             pictures.append(Input(pixels, _degraded(picture.thumbnail, random, regrade=True)))
         outputs, check = self.model.run([one.pixels for one in pictures]), self._check
         return [
-            Observation(check.run(one.thumbnail) if check else None, replace(output, maps=None))
+            Observation(
+                check.run(one.thumbnail) if check else None,
+                replace(output, maps=None, class_maps=None),
+            )
             for one, output in zip(pictures, outputs, strict=True)
         ]
 

@@ -49,17 +49,18 @@ def scored_images(
                 own = [
                     Prediction(case=case, status="error", reason=selection.index.facts[at].error)
                 ]
-        row = _one_row(case, list(map(merge.apply, own)))
+        row = _one_row(case, own, merge)
         rows.append(replace(row, model=model.name))
     return ScoredRows(tasks=tasks, rows=rows, groups=selection.groups, pixels=pixels)
 
 
-def _one_row(case: Case, rows: list[Prediction]) -> Prediction:
+def _one_row(case: Case, rows: list[Prediction], merge: ClassMerge) -> Prediction:
     """A label belongs to a whole file, so a volume is judged by its summary."""
     *slices, last = rows
     if not slices:
-        return last
+        return merge.apply(last)
     if last.frame == WHOLE_VOLUME and all(row.role == "slice" for row in slices):
-        return summarise_volume(slices)
+        summary = summarise_volume(list(map(merge.apply, slices)))
+        return replace(summary, action=last.action or summary.action, series="")
     reason = "several scans share one label; export and label each on its own"
     return Prediction(case=case, status="error", reason=reason)

@@ -12,6 +12,7 @@ from retifuse.datasets.groups import count_patients
 from retifuse.errors import RetifuseError
 from retifuse.inference.aggregation import Unit, units, worst_of
 from retifuse.inference.predictions import Prediction, columns_for
+from retifuse.inference.series import join_series
 from retifuse.scoring.intervals import Estimate, estimate_all, with_intervals
 from retifuse.scoring.metrics import Key, Scorer
 from retifuse.scoring.risk import calibration_curve, calibration_line, decision_curve
@@ -50,18 +51,23 @@ class ScoredRows:
         """The truth of an eye or a patient is its worst label. Its pixels are pooled."""
         if by == "image":
             return self
-        group_of = {id(row): group for row, group in zip(self.rows, self.groups, strict=True)}
-        rows, pixels, parts = [], {}, units(self.rows, by)
+        pictures, group_of = [], {}
+        for at, own in join_series((at, [row]) for at, row in enumerate(self.rows)):
+            pictures.append(self._with_worst_truth(own[-1], own))  # a series counts by its summary
+            group_of[id(pictures[-1])] = self.groups[at]
+        rows, pixels, parts = [], {}, units(pictures, by)
         for part in parts:
-            worst = worst_of(part, by)
-            truth = {t.name: _worst_truth(part, t) for t in classification_tasks(self.tasks)}
-            rows.append(replace(worst, case=replace(worst.case, targets=truth)))
+            rows.append(worst := self._with_worst_truth(worst_of(part, by), part))
             pixels[worst.file] = pooled = dict[str, Indices]()
             for row in part:
                 for name, counts in self.pixels.get(row.file, {}).items():
                     pooled[name] = pooled.get(name, 0) + counts
         groups = np.array([group_of[id(part[0])] for part in parts])
         return replace(self, rows=rows, groups=groups, pixels=pixels)
+
+    def _with_worst_truth(self, row: Prediction, rows: Sequence[Prediction]) -> Prediction:
+        truth = {task.name: _worst_truth(rows, task) for task in classification_tasks(self.tasks)}
+        return replace(row, case=replace(row.case, targets=truth))
 
     def as_table(self) -> list[dict[str, object]]:
         """`truth` follows the main task's probabilities; each further task's truth comes last."""
