@@ -312,7 +312,7 @@ def test_a_run_has_one_validation_accuracy(dr_data, dr_run, shell):
 
 def test_by_eye_a_series_counts_by_its_summary_as_in_predict(oct_model, tmp_path):
     frames = [bscan(9100 + at, "DME" if at == 2 else "NORMAL") for at in range(5)]
-    write_series(tmp_path / "DME", frames, PatientID="7", ImageLaterality="R")
+    write_series(tmp_path / "DME", frames, ImageLaterality="R")
     (scored,) = retifuse.evaluate(tmp_path, oct_model, by="eye").predictions
     (answer,) = retifuse.sum_up(oct_model.predict(tmp_path), "eye")
     assert (scored.action, scored.reason) == (answer.action, answer.reason)

@@ -26,15 +26,18 @@ def calibrated(random, count):
     return logits, truth
 
 
-def fitted(logits, truth, sources=None):
+def fitted(logits, truth, sources=None, groups=None, notes=None):
     evidence = Evidence(
         logits=logits,
         truth=truth,
         weights=np.ones(len(truth)),
+        groups=np.arange(len(truth)) if groups is None else groups,
         sources=np.zeros(len(truth)) if sources is None else sources,
         is_caught=np.zeros(len(truth), bool),
     )
-    return fit_task(DR_GRADES, evidence, TrustSettings(), [], is_main=True)
+    return fit_task(
+        DR_GRADES, evidence, TrustSettings(), [] if notes is None else notes, is_main=True
+    )
 
 
 @pytest.mark.parametrize("factor", [0.5, 1, 4])
@@ -133,3 +136,12 @@ def test_the_missed_share_holds_in_a_small_source_that_is_harder():
     task = fitted(logits, truth, sources)
     risks = task.risk(softmax(logits, task.temperature))[sources & (truth == 2)]
     assert np.mean(risks < task.thresholds.clear) <= 0.05
+
+
+@pytest.mark.parametrize("patients", [44, 45])
+def test_many_images_of_few_sick_patients_show_no_missed_share(patients):
+    truth, notes = np.repeat([2, 0], 450), []
+    groups = np.r_[np.arange(450) % patients, 100 + np.arange(450)]
+    fitted(8 * np.eye(5)[truth], truth, groups=groups, notes=notes)
+    expected = "Too few patients need referral (44) to show a missed share of 5% or less."
+    assert notes == [expected] * (patients < 45)

@@ -133,11 +133,11 @@ class Calibrator:
             labels = [cases[row].targets.get(task.name) for row in rows.tolist()]
             known = np.flatnonzero(list(map(bool, labels)))
             if known.size and not (task.is_screening and set(labels).isdisjoint(task.referred)):
-                weights = np.where(is_copy[known], copy_weight, 1)
                 evidence = Evidence(
                     logits=logits[known],
                     truth=np.array([task.classes.index(label) for label in labels if label]),
-                    weights=weights * len(np.unique(groups[rows[known]])) / weights.sum(),
+                    weights=np.where(is_copy[known], copy_weight, 1.0),
+                    groups=groups[rows[known]],
                     sources=np.array([case.source for case in cases])[rows[known]],
                     is_caught=is_caught[known],
                 )
@@ -185,14 +185,13 @@ def count_outcomes(rows: Sequence[Prediction], tasks: Sequence[Task]) -> Outcome
 
 
 def _notes_on_losses(before: Outcomes, after: Outcomes, tasks: Sequence[Task]) -> list[str]:
-    notes, remedy = [], "The network does not suit these images well; train on their like."
+    losses = []
     if any(task.is_screening for task in tasks) and after.cleared < after.others / 10:
-        notes.append(
-            f"To miss so few, it clears only {after.cleared} of the {after.others} images that "
-            f"need no referral. {remedy}"
+        losses.append(
+            f"To miss so few, the model clears only {after.cleared} of the {after.others} images "
+            "that need no referral."
         )
     if after.ok < before.ok / 10:
-        notes.append(
-            f"It calls {after.ok} of these images ok, and called {before.ok} before. {remedy}"
-        )
-    return notes
+        losses.append(f"It calls {after.ok} of these images ok, and called {before.ok} before.")
+    remedy = "The network does not suit these images well enough. Train it on more like them."
+    return [" ".join([*losses, remedy])] if losses else []

@@ -5,6 +5,7 @@ confidence bound, so that a small or easy validation set gives careful values, n
 """
 
 from dataclasses import dataclass
+from types import EllipsisType
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -28,21 +29,29 @@ class Evidence:
     logits: Floats
     truth: Indices
     weights: Floats
+    groups: Indices  # a number for each patient
     sources: np.ndarray
     is_caught: Mask  # an earlier task does not clear it
+
+    def patient_weights(self, among: Mask | EllipsisType = ...) -> Floats:
+        """Of these images, scaled to add up to the number of their patients."""
+        weights = self.weights[among]
+        return np.asarray(weights * len(np.unique(self.groups[among])) / (weights.sum() or 1))
 
 
 def fit_task(
     task: Task, evidence: Evidence, aims: TrustSettings, notes: list[str], *, is_main: bool
 ) -> Task:
-    temperature = fit_temperature(evidence.logits, evidence.truth, evidence.weights)
+    temperature = fit_temperature(evidence.logits, evidence.truth, evidence.patient_weights())
     probabilities, limits = softmax(evidence.logits, temperature), dict[str, float]()
     if is_main:
         limits["confidence"] = _fit_confidence(
             task, probabilities, evidence, aims.error_rate, notes
         )
     sick = task.is_referred[evidence.truth]
-    risks, weights = task.risk(probabilities)[sick], evidence.weights[sick]
+    risks, weights = task.risk(probabilities)[sick], evidence.patient_weights(sick)
+    reason = "" if is_main else f" for {task.name}"
+    few = f"Too few patients need referral{reason} ({weights.sum():.0f}) to show"
     if task.has_referral_cutoff:
         threshold, is_shown = risk_threshold(risks, weights, 1 - aims.sensitivity)
         limits["referable"] = max(
@@ -50,9 +59,8 @@ def fit_task(
         )
         if not is_shown:
             notes.append(
-                f"The referable validation images are too few to show a sensitivity of "
-                f"{aims.sensitivity:.0%}, so the referral threshold is set low, at "
-                f"{limits['referable']:.2g}."
+                f"{few} a sensitivity of {aims.sensitivity:.0%}, so the referral threshold is set "
+                f"low, at {limits['referable']:.2g}."
             )
     if task.is_screening:
         share = task.missed_share or aims.missed_share
@@ -60,25 +68,20 @@ def fit_task(
         threshold, is_shown = clearing_threshold(risks, weights, evidence.sources[sick], share)
         limits["clear"] = min(threshold, limits.get("referable", 0.5))
         if not is_shown:
-            notes.append(
-                f"The validation images to refer{'' if is_main else ' for ' + task.name} "
-                f"({weights.sum():.0f} patients) are too few to show a missed share of {share:.0%} "
-                "or less; more may."
-            )
+            notes.append(f"{few} a missed share of {100 * share:.3g}% or less.")
     return task.model_copy(update={"temperature": temperature, "thresholds": Thresholds(**limits)})
 
 
 def _fit_confidence(
     task: Task, probabilities: Floats, evidence: Evidence, error_rate: float, notes: list[str]
 ) -> float:
-    labels, weights = task.decide(probabilities), evidence.weights
+    labels, weights = task.decide(probabilities), evidence.patient_weights()
     confidence, is_wrong = probabilities[np.arange(len(labels)), labels], labels != evidence.truth
     threshold, is_shown = confidence_threshold(confidence, is_wrong, weights, error_rate)
     if not is_shown:
         notes.append(
-            f"The validation images ({weights.sum():.0f} patients) cannot show that errors among "
-            f"ok answers stay within the aim of {error_rate:.0%}; more may. Answers less than "
-            f"{threshold:.0%} sure are uncertain."
+            f"These {weights.sum():.0f} patients cannot show that at most {error_rate:.0%} of the "
+            f"ok answers are wrong. Answers less than {threshold:.0%} sure are uncertain."
         )
     return threshold
 

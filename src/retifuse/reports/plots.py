@@ -21,6 +21,7 @@ _MARKERS = "os^Dvx"
 _LEFT_OUT = {
     "other_splits": "in another split",
     "left_out": "labelled ungradable, or mapped away",
+    "set_aside": "set aside: unreadable, leaking or surplus",
     "excluded": "overlap with training or calibration",
 }
 
@@ -149,45 +150,47 @@ def differences(rows: Sequence[Mapping[str, Any]]) -> Figure | None:
 
 def flow_diagram(metrics: Mapping[str, Any], *, with_labels: bool = True) -> Figure:
     """From the images given to those with a label. What drops out stands at the side."""
-    flow, n, unit = metrics["flow"], metrics["n"], f"{metrics.get('by', 'image')}s"
-    patients = f" of {metrics['n_patients']} patients" * bool(metrics["n_patients"])
-    steps = [
-        (f"{flow['given']} images given", {text: flow.get(k) for k, text in _LEFT_OUT.items()})
-    ]
-    if unit != "images":
-        steps.append((f"{flow['images']} images{patients}", {}))
-    scored = f"{n} {unit}{patients * (unit != 'patients')} scored"
-    if metrics["screening"]:
-        scored += f":\n{metrics['n_to_refer']} need referral, {metrics['n_others']} need none"
-    unlabelled = {"rejected": metrics["n_rejected"], "unreadable": metrics["n_error"]}
-    steps.append((scored, unlabelled if with_labels else {}))
-    if with_labels:
-        sure = f"{metrics['n_ok']} ok, {metrics['n_uncertain']} uncertain"
-        steps.append((f"{metrics['n_labelled']} {unit} with a label:\n{sure}", {}))
-    figure = Figure(figsize=(7, 0.95 * len(steps) - 0.2))
-    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, 1), ylim=(len(steps) - 0.6, -0.4))
+    steps = _flow_steps(metrics, with_labels)
+    figure = Figure(figsize=(7.4, 1.1 * len(steps) - 0.3))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, 1), ylim=(len(steps) - 0.65, -0.25))
     axes.set_axis_off()
-    box: dict[str, Any] = {
-        "bbox": {"boxstyle": "square,pad=0.5", "fc": "white"},
-        "va": "center",
-        "size": 9,
-    }
+    box: dict[str, Any] = {"bbox": {"boxstyle": "square,pad=0.5", "fc": "white"}, "size": 9}
     arrow = {"arrowstyle": "<-", "color": "black", "shrinkB": 0}
     for at, (text, losses) in enumerate(steps):
-        arrowprops = arrow if at else None
+        start, down = (0.25, max(0, at - 1)), arrow if at else None
         axes.annotate(
-            text,
-            (0.25, at - 1),
-            (0.25, at),
-            ha="center",
-            arrowprops=arrowprops,
-            zorder=9 - at,
-            **box,
+            text, start, (0.25, at), ha="center", va="center", arrowprops=down, zorder=9 - at, **box
         )
         if lost := "\n".join(f"{count} {why}" for why, count in losses.items() if count):
-            side = arrow | {"relpos": (0, 0.5)}
-            axes.annotate(lost, (0.25, at + 0.47), (0.56, at + 0.47), arrowprops=side, **box)
+            aside = arrow | {"relpos": (0, 0.5)}
+            axes.annotate(
+                lost, (0.25, at + 0.45), (0.56, at + 0.45), va="center", arrowprops=aside, **box
+            )
     return figure
+
+
+def _flow_steps(metrics: Mapping[str, Any], with_labels: bool) -> list[tuple[str, dict[str, int]]]:
+    """The text of each box, and the counts of what drops out after it."""
+    flow, n, unit = metrics["flow"], metrics["n"], f"{metrics.get('by', 'image')}s"
+    patients = f" ({metrics['n_patients']} known patients)" * bool(metrics["n_patients"])
+    steps = [
+        (f"{flow['given']} images given", {why: flow.get(k, 0) for k, why in _LEFT_OUT.items()})
+    ]
+    if unit != "images":
+        steps.append((f"{flow['images']} images", {}))
+    scored = f"{n} {unit} scored{patients * (unit != 'patients')}"
+    if metrics["screening"]:
+        scored += f"\n{metrics['n_to_refer']} need referral, {metrics['n_others']} need none"
+        unknown = n - metrics["n_to_refer"] - metrics["n_others"]
+        scored += f", {unknown} not assessed" * bool(unknown)
+    if not with_labels:
+        return [*steps, (scored, {})]
+    sure = f"{metrics['n_ok']} ok, {metrics['n_uncertain']} uncertain"
+    return [
+        *steps,
+        (scored, {"rejected": metrics["n_rejected"], "unreadable": metrics["n_error"]}),
+        (f"{metrics['n_labelled']} {unit} with a label\n{sure}", {}),
+    ]
 
 
 def learning_curves(history: Sequence[Mapping[str, Any]]) -> Figure:

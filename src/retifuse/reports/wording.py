@@ -106,14 +106,14 @@ def difference_rows(differences: Sequence[Mapping[str, Any]]) -> list[dict[str, 
 
 def verdict(metrics: Mapping[str, Any]) -> list[str]:
     unit = f"{metrics.get('by', 'image')}s"
-    n, sentences = metrics["n"], _about_clearing(metrics, unit)
+    n, sentences = metrics["n"], [*_about_clearing(metrics, unit), *_about_further_tasks(metrics)]
     if metrics.get("n_seen_in_training"):
         sentences.append("It was trained on some of these images or patients, so this is no test.")
     if not metrics["n_labelled"]:
         return [*sentences, f"None of the {n} {unit} got a label."]
     if metrics["accuracy"] is None:
         unscored = f"None of the {n} {unit} has both a truth and a label for the main task."
-        return [*sentences, unscored, *_about_further_tasks(metrics)]
+        return [*sentences, unscored]
     scored = sum(map(sum, metrics["confusion_matrix"]))
     whole = f"all {n} {unit}" if scored == n else f"the {scored} {unit} with a truth and a label"
     sentences.append(f"The model's label is right on {percent(metrics, 'accuracy')} of {whole}.")
@@ -132,7 +132,7 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
     sentences.append(_about_calibration(metrics))
     if few := [name for name, scores in present.items() if scores["n"] < _FEW]:
         sentences.append(f"With under {_FEW} {unit}, the figures for {', '.join(few)} are rough.")
-    return sentences + _about_further_tasks(metrics)
+    return sentences
 
 
 def paired_verdict(

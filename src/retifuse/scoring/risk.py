@@ -45,7 +45,7 @@ def _last_coefficient(design: Floats, offset: Floats, outcome: Mask, groups: Ind
 
 def calibration_curve(risks: Floats, is_sick: Mask, groups: Indices) -> list[dict[str, float]]:
     """The stated and the observed risk, in bins of about equal size."""
-    count = min(_MOST_BINS, max(2, len(risks) // _FEWEST_IN_A_BIN))
+    count = min(_MOST_BINS, max(4, len(risks) // _FEWEST_IN_A_BIN))
     edges = np.quantile(risks, np.arange(1, count) / count) if len(risks) else risks
     bins = np.searchsorted(edges, risks)
     return [
