@@ -29,7 +29,9 @@ from retifuse.models.runtime import FEATURES, LOGITS
 from retifuse.training.export import export_onnx
 
 STRANGERS = 2400
-FARTHEST = 1.15  # times the distance of the most unusual retina that it learnt from
+FARTHEST = {"oct": 3.2, "fundus": 3.0}  # times the median distance of a retina from the centre
+# Added to the logit for poor. On validation data, good pictures lie far below the threshold.
+CAUTION = {"oct": 1.8, "fundus": 1.1}
 UNKNOWN = (np.nan, np.nan)
 # Whether a picture is poor, and whether it is ungradable. DeepDRiD's "poor" is often gradable.
 TARGETS = {"good": (0, 0), "usable": (0.4, 0), "reject": (1, 0.8), "poor": (np.nan, 0.1)}
@@ -150,12 +152,14 @@ def gather(modality, data, corpus):
 def fit(modality, folder, means, maps, targets, strangers):
     torch.manual_seed(0)
     quality = QualityHead(means.shape[1], maps.shape[1]).fit(means, maps, targets)
+    quality.requires_grad_(False).output[-1].bias[0] += CAUTION[modality]
     network = CheckNetwork(Features(), kind_head(means.numpy(), strangers.numpy()), quality)
     export_onnx(folder / GATE_FILE, network.eval(), SHAPES[modality], [LOGITS, FEATURES])
     halve(folder / GATE_FILE)
     detector = MahalanobisDetector.fit(means.numpy()[::2])
     distances = detector.distance(means[targets[:, 0] != 1].numpy())
-    replace(detector, threshold=FARTHEST * float(distances.max())).save(folder / KIND_FILE)
+    threshold = FARTHEST[modality] * float(np.median(distances))
+    replace(detector, threshold=threshold).save(folder / KIND_FILE)
 
 
 def build(modality, data, corpus, folder):
