@@ -82,6 +82,7 @@ def test_two_findings_in_a_cell_are_not_one_class(table, both):
     path = table("label", ["normal", "DR", "DME", both] * 3)
     with pytest.raises(RetifuseError, match=r"is\.\nGive each finding a column.*--label-column"):
         labelled(path).require_sound()
+    assert "(labels.csv row 5, 9, 13)" in labelled(path).problems[0].message
     kept = labelled(path, {both.strip('"'): both.strip('"')})
     assert (len(kept.tasks[0].classes), kept.problems) == (4, [])
 

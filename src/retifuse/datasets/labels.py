@@ -97,12 +97,19 @@ def relabel(dataset: Dataset, key: str, task: Task, translate: Translate, remedy
     problems = [
         Problem(
             "unknown_label",
-            f"the label {label!r} is none of {', '.join(task.classes)} ({list_some(places)})",
+            f"the label {label!r} is none of {', '.join(task.classes)} ({_listed(places)})",
             remedy.replace("{label}", label),
         )
         for label, places in unknown.items()
     ]
     return replace(dataset, cases=cases, missing=missing, problems=dataset.problems + problems)
+
+
+def _listed(places: list[str]) -> str:
+    """As in `labels.csv row 2, 5, 9`."""
+    first, *rest = places
+    table = "".join(first.rpartition(" row ")[:2])
+    return list_some([first, *(place.removeprefix(table) for place in rest)])
 
 
 def with_further_task(dataset: Dataset, key: str, task: Task) -> Dataset:
