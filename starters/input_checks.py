@@ -29,7 +29,7 @@ from retifuse.models.runtime import FEATURES, LOGITS
 from retifuse.training.export import export_onnx
 
 STRANGERS = 2400
-FARTHEST = {"oct": 3.2, "fundus": 3.0}  # times the median distance of a retina from the centre
+FARTHEST = {"oct": 3.2, "fundus": 3.3}  # times the median distance of a retina from the centre
 # Added to the logit for poor. On validation data, good pictures lie far below the threshold.
 CAUTION = {"oct": 1.8, "fundus": 1.1}
 UNKNOWN = (np.nan, np.nan)
