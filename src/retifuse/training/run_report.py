@@ -44,6 +44,11 @@ def report_run(
         }
         report.add_table("folds", _fold_rows(metrics["folds"]))
         history = [record for record in history if record["fold"] == history[0]["fold"]]
+    if not setup.prepared.data.bags:
+        splits = setup.prepared.record.splits
+        kept, n = int(np.isin(splits, SPLITS).sum()), len(table)
+        lost = {"other_splits": kept - n, "set_aside": len(splits) - kept}
+        metrics["flow"] = {"given": len(splits), **lost, "images": n}
     predictions_file = "out_of_fold.csv" if folds else "validation.csv"
     write_table(run.folder / predictions_file, table)
     write_json(run.folder / METRICS_FILE, metrics)
