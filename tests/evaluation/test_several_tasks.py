@@ -105,3 +105,13 @@ def test_merged_or_renamed_grades_keep_their_order_and_their_referrals(three_tas
     for pairs in ({"PDR": "R3"}, {"SEVERE": "urgent", "PDR": "urgent"}):
         metrics = retifuse.evaluate(graded, three_tasks, class_map=pairs).metrics
         assert (metrics["tasks"]["dr"]["n_to_refer"], metrics["quadratic_kappa"]) == (12, 1)
+
+
+def test_grades_of_oedema_are_never_scored_as_dr(three_tasks, dr_run, graded, tmp_path):
+    rows = [(graded.with_name(f"{grade}.png"), grade, int(grade == 4)) for grade in range(5)]
+    table = write_table(tmp_path / "t.csv", "image,dr,Risk of macular edema", rows)
+    columns = retifuse.Columns(label="Risk of macular edema")
+    tasks = retifuse.evaluate(table, three_tasks, columns=columns).metrics["tasks"]
+    assert (tasks["dr"]["accuracy"], tasks["dme"]["confusion_matrix"]) == (1, [[4, 0], [0, 1]])
+    with pytest.raises(retifuse.RetifuseError, match="another finding"):
+        retifuse.evaluate(table, dr_run, columns=columns)

@@ -180,7 +180,7 @@ def _with_unsplit_sets_as_tests(dataset: Dataset) -> Dataset:
 
 def _on_the_same_files(truths: list[_Truth]) -> list[_Truth]:
     """The map of one model's training may leave out images that another model takes."""
-    common = set.intersection(*({case.place for case in one.dataset.cases} for one in truths))
+    common = set.intersection(*({(c.row, c.name) for c in one.dataset.cases} for one in truths))
     return [
         replace(
             one,
@@ -188,7 +188,7 @@ def _on_the_same_files(truths: list[_Truth]) -> list[_Truth]:
             n_left_out=one.n_left_out + len(one.dataset.cases) - len(cases),
         )
         for one in truths
-        for cases in [[case for case in one.dataset.cases if case.place in common]]
+        for cases in [[c for c in one.dataset.cases if (c.row, c.name) in common]]
     ]
 
 

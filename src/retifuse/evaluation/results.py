@@ -106,7 +106,9 @@ def check_output(folder: Path, names: Sequence[str]) -> None:
     remedy = "Give the results a folder of their own."
     if folder.is_file() or any((folder / name).exists() for name in (RUN_FILE, MANIFEST_FILE)):
         raise RetifuseError(f"{folder} is a file, a run or a model. {remedy}")
-    is_ours = has_json_keys(folder / METRICS_FILE, ["models" if len(names) > 1 else "n_excluded"])
+    is_ours = has_json_keys(
+        folder / METRICS_FILE, ["models", "differences"] if len(names) > 1 else ["n_excluded"]
+    )
     was_killed = (folder / PARTIAL_SUFFIX).exists()
     for name in () if is_ours or was_killed else _OUR_NAMES:
         if (folder / name).is_file():

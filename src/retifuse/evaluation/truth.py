@@ -62,6 +62,8 @@ def load_for_model(data: Data, columns: Columns | None, tasks: Sequence[Task]) -
     """A label column goes to the task of its name; any others go to the tasks in their order."""
     given = list((columns := columns or Columns()).labels)
     names = {name_key(name): t.name for t in tasks for name in (t.name, t.column or t.name)}
+    for task in filter(lambda task: presets.names_oedema(task.name), tasks):
+        names = {name_key(one): task.name for one in given if presets.names_oedema(one)} | names
     headings = {names[name_key(one)]: one for one in given if name_key(one) in names}
     free = [task.name for task in classification_tasks(tasks) if task.name not in headings]
     if len(rest := [one for one in given if one not in headings.values()]) > len(free):

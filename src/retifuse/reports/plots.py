@@ -62,7 +62,8 @@ def confusion_matrix(classes: Sequence[str], counts: Sequence[Sequence[int]]) ->
     for (row, column), count in np.ndenumerate(matrix):
         colour = "white" if shares[row, column] > 0.55 else "black"
         axes.text(column, row, str(count), ha="center", va="center", color=colour)
-    axes.set_xticks(places, names, rotation=30, ha="right")
+    slant = 90 if any("\n" in name for name in names) else 30
+    axes.set_xticks(places, names, rotation=slant, ha="center" if slant == 90 else "right")
     axes.set_yticks(places, names)
     axes.set(xlabel="Predicted", ylabel="Truth", aspect="equal")
     axes.invert_yaxis()

@@ -69,7 +69,7 @@ def headlines(metrics: Mapping[str, Any], titles: Mapping[str, str] = HEADLINES)
     hidden = {*_SAID_BY_OTHERS} if "auc" in metrics else set()
     if "n_others" in metrics and not metrics["n_to_refer"] + metrics["n_others"]:
         hidden |= {*CLEARING}
-    if "n_others" in metrics and metrics["n_normal"] == metrics["n_others"]:
+    if "n_others" in metrics and metrics.get("n_normal") == metrics["n_others"]:
         hidden.add("normal_cleared_share")
     if "confusion_matrix" in metrics and metrics["accuracy"] is None:
         hidden |= {*LABELS, *CALIBRATION}

@@ -38,7 +38,7 @@ def subgroups(
     )
     for at, (value, number) in enumerate(zip(values, numbers, strict=True)):
         if number is None:
-            key, title = (math.inf, value.casefold() or "\U0010ffff"), value or EMPTY
+            key, title = (math.inf, _natural(value) or "\U0010ffff"), value or EMPTY
         elif edges:
             place = int(np.searchsorted(edges, number, side="right"))
             key, title = (place, ""), ranges[place]
@@ -47,6 +47,11 @@ def subgroups(
         titles.setdefault(key, title)
         rows[key].append(at)
     return {titles[key]: own for key, own in sorted(rows.items())}
+
+
+def _natural(text: str) -> str:
+    """For sorting: `Site 2` comes before `Site 10`."""
+    return re.sub(r"\d+", lambda digits: f"{len(digits[0]):03}{digits[0]}", text.casefold())
 
 
 def _quartiles(numbers: Sequence[float]) -> list[float]:
