@@ -90,3 +90,11 @@ def test_an_evaluation_shows_itself_and_becomes_a_dataframe(three_tasks, graded)
     assert first == ("missed_share", 1 / 13, *result.metrics["intervals"]["missed_share"])
     with pytest.raises(retifuse.RetifuseError, match="Choose from: predictions"):
         result.to_dataframe(table="other")
+
+
+def test_an_audit_shows_itself_without_naming_its_patients(clinic):
+    (clinic.parent / "secret0-0.png").unlink()
+    found = retifuse.audit(clinic)
+    assert repr(found).startswith("7 images of 4 known patients: 1 CNV")
+    assert "secret1" not in repr(found) + found._repr_html_()
+    assert list(found.to_dataframe()["kind"]) == [finding.kind for finding in found.findings]

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from retifuse import tabular
 from retifuse.arrays import Indices
 from retifuse.datasets.dataset import SPLITS, Case, Dataset
 from retifuse.datasets.derived_tasks import derive_tasks, task_specs
@@ -56,6 +57,30 @@ class Audit:
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def to_dataframe(self, library: tabular.Library = "pandas") -> Any:
+        """A row for each finding."""
+        rows = [asdict(one) | {"files": ", ".join(one.files)} for one in self.findings]
+        return tabular.to_dataframe(rows, library, ["severity", "kind", "message", "files"])
+
+    def __repr__(self) -> str:
+        rows, caption = self._shown()
+        return f"{tabular.cell_text(caption)}\n{tabular.as_text(rows)}".strip()
+
+    def _repr_html_(self) -> str:
+        return tabular.as_html(*self._shown())
+
+    def _shown(self) -> tuple[tabular.Rows, str]:
+        """Each kind of finding with its first case, and a line about the data."""
+        kinds = Counter((one.severity, one.kind) for one in self.findings)
+        firsts = {(one.severity, one.kind): one.message for one in reversed(self.findings)}
+        rows = [
+            {"severity": key[0], "kind": key[1], "count": count, "first": firsts[key]}
+            for key, count in kinds.items()
+        ]
+        classes = ", ".join(f"{count} {name}" for name, count in self.by_class.items())
+        counts = f"{self.n} images of {self.n_patients} known patients: {classes}."
+        return rows, f"{counts} Faults: {len(self.faults)}."
 
 
 def audit(
