@@ -118,7 +118,7 @@ def off_centre(scan: Pixels, random: Generator) -> Pixels:
     length = round(flank.shape[1] * random.uniform(1.3, 3))
     start = random.integers(2 * flank.shape[1])
     view = cv2.resize(tiles[:, start : start + length], (width, len(scan)))
-    retina = Retina.of(view[..., np.newaxis])
+    retina = Retina.of(np.asarray(view[..., np.newaxis], np.uint8))
     fibres = (
         random.uniform(0, 0.35) * retina.unit * retina.bump(random.random(), random.uniform(0.2, 1))
     )
