@@ -55,7 +55,7 @@ if __name__ == "__main__":
     )
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "retifuse", "serve", "--port", str(port)]
+    command = [sys.executable, "-m", "retifuse", "serve", "--no-workspace", "--port", str(port)]
     with (
         subprocess.Popen(command, stderr=subprocess.PIPE) as server,
         ThreadPoolExecutor(CLIENTS) as pool,

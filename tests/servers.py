@@ -55,5 +55,7 @@ def running(command, port, **options):
 
 
 def serving(port, *arguments, wait_on=None, **options):
+    """It never keeps anything in the user's own data directory."""
     command = [sys.executable, "-m", "retifuse", "serve", "--port", port, *arguments]
+    command += [] if "--workspace" in arguments else ["--no-workspace"]
     return running(command, wait_on or port, **options)

@@ -40,7 +40,8 @@ def test_with_few_descriptors_stalled_uploads_block_nothing_and_a_kill_leaves_no
     port, temporary = free_port(), tmp_path / "temporary"
     temporary.mkdir()
     scan = save(tmp_path / "a.png", bscan()).read_bytes()
-    command = [sys.executable, "-c", SERVE_WITH_FEW_DESCRIPTORS, "serve", "--port", port]
+    command = [sys.executable, "-c", SERVE_WITH_FEW_DESCRIPTORS, "serve", "--no-workspace"]
+    command += ["--port", port]
     environment = os.environ | {"TMPDIR": str(temporary)}
     with (
         ExitStack() as stack,

@@ -7,6 +7,7 @@ import typer
 
 import retifuse
 from retifuse.cli.options import Models
+from retifuse.errors import RetifuseError
 
 _DICOM = "DICOM node"
 
@@ -17,6 +18,15 @@ def serve(
         str, typer.Option(help="Any but loopback needs a token in RETIFUSE_TOKEN.")
     ] = "127.0.0.1",
     port: int = 8000,
+    workspace: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Keeps images and readings.", show_default="in your data directory"
+        ),
+    ] = None,
+    no_workspace: Annotated[
+        bool, typer.Option("--no-workspace", help="Keep no image, and offer no page.")
+    ] = False,
     max_megabytes: Annotated[int, typer.Option(min=1, help="Of one request.")] = 1024,
     max_waiting: Annotated[int, typer.Option(min=1, help="Requests; more get 503.")] = 128,
     dicom_port: Annotated[
@@ -36,10 +46,13 @@ def serve(
     ] = None,
 ) -> None:
     """Put models behind a web page, an HTTP API and a DICOM node."""
+    if workspace and no_workspace:
+        raise RetifuseError("--workspace and --no-workspace contradict each other. Give one.")
     retifuse.serve(
         *models or (),
         host=host,
         port=port,
+        workspace=workspace or not no_workspace,
         max_megabytes=max_megabytes,
         max_waiting=max_waiting,
         dicom_port=dicom_port,

@@ -18,18 +18,12 @@ from retifuse.inference.predictions import Action, Status
 from retifuse.serving import views
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.middleware import AccessMiddleware, Limits, RequestLimiter
-from retifuse.serving.uploads import MAX_FILES, UploadStore
+from retifuse.serving.station.routes import create_router
+from retifuse.serving.station.workspace import Workspace
+from retifuse.serving.uploads import UploadStore, upload_route
 
 T = TypeVar("T")
 PAGE = Path(__file__).with_name("page")
-_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
-    401: {"description": "The server has a token, and the request lacks it"},
-    408: {"description": "The upload has stalled"},
-    413: {"description": "The request is too large"},
-    503: {"description": "Too many requests are waiting"},
-}
-_FILE = {"type": "string", "format": "binary"}
-_FILES = {"type": "array", "items": _FILE, "maxItems": MAX_FILES}
 
 
 class Row(BaseModel):
@@ -54,6 +48,7 @@ def create_app(
     token: str | None,
     local: bool,
     limits: Limits,
+    workspace: Workspace | None = None,
     dicom_state: Callable[[], dict[str, Any]] = dict,
 ) -> FastAPI:
     app = FastAPI(
@@ -65,12 +60,11 @@ def create_app(
     )
     limiter = RequestLimiter(limits)
     app.add_middleware(AccessMiddleware, token=token, local=local, limiter=limiter)
-    app.mount("/page", StaticFiles(directory=PAGE))
+    if workspace:
+        app.include_router(create_router(workspace, batcher, store, limiter))
+        app.mount("/page", StaticFiles(directory=PAGE))
+        app.add_route("/", lambda _: FileResponse(PAGE / "index.html"), include_in_schema=False)
     predictor, one_view_at_a_time = batcher.predictor, asyncio.Semaphore(1)
-
-    @app.get("/", include_in_schema=False)
-    async def page() -> FileResponse:
-        return FileResponse(PAGE / "index.html")
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
@@ -86,11 +80,11 @@ def create_app(
         """Each model's classes, in order of urgency, and its card."""
         return [views.describe(model) for model in predictor.models()]
 
-    @app.post("/v1/predict", response_model=list[Row], **_upload_route("files", _FILES))
+    @app.post("/v1/predict", response_model=list[Row], **upload_route("files", many=True))
     async def predict(request: Request, by: Unit = "image", roles: bool = False) -> JSONResponse:
         """A row for each image and each B-scan of a volume. A broken file gets an error row.
 
-        `by` sums them up by eye, patient or visit.
+        Nothing is kept. `by` sums them up by eye, patient or visit.
         `roles` adds `role`, which is `slice` on the rows that the next summary stands for.
         """
         columns = [*predictor.columns, *["role"] * roles]
@@ -101,12 +95,12 @@ def create_app(
         rows = sum_up((row for rows in results for row in rows), by)
         return JSONResponse([row.as_row(columns) for row in rows])
 
-    @app.post("/v1/pictures", **_upload_route("file", _FILE))
+    @app.post("/v1/pictures", **upload_route("file"))
     async def pictures(request: Request) -> list[str]:
         """Each frame of the file, as a JPEG data URL."""
         return await view(request, views.pictures)
 
-    @app.post("/v1/heatmap", **_upload_route("file", _FILE))
+    @app.post("/v1/heatmap", **upload_route("file"))
     async def heatmap(request: Request, label: str, frame: Annotated[int, Query(ge=1)] = 1) -> str:
         """One frame with the evidence for `label` laid over it, as a JPEG data URL."""
         return await view(request, lambda path: views.heatmap(predictor, path, frame, label))
@@ -121,10 +115,3 @@ def create_app(
                 raise HTTPException(422, str(error)) from None
 
     return app
-
-
-def _upload_route(field: str, schema: dict[str, Any]) -> dict[str, Any]:
-    """The OpenAPI description of a route that reads its multipart body itself."""
-    form = {"type": "object", "properties": {field: schema}, "required": [field]}
-    body = {"required": True, "content": {"multipart/form-data": {"schema": form}}}
-    return {"responses": _ERROR_RESPONSES, "openapi_extra": {"requestBody": body}}

@@ -1,20 +1,23 @@
 """A DICOM storage node. A file's folder is its state, so a kill at any moment loses nothing.
 
-inbox/ holds acknowledged images until their report is in outbox/, which holds reports until the
-PACS has them; then they move to reports/. A damaged image moves to failed/.
+inbox/ holds acknowledged images until the workspace has them and their report is in outbox/, which
+holds reports until the PACS has them; then they move to reports/. A damaged image moves to failed/.
 """
 
 import logging
+import os
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
 from pydicom import uid
+from pydicom.filereader import read_file_meta_info
 from pynetdicom import AE, ALL_TRANSFER_SYNTAXES, evt
 from pynetdicom.events import Event
 
@@ -26,6 +29,7 @@ from retifuse.inference.structured_report import ReportWriter
 from retifuse.progress import log
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.pacs import AE_TITLE, Peer, ReportSender, is_over_limit
+from retifuse.serving.station.workspace import Workspace
 
 RETRY_SECONDS = 10
 MAX_ASSOCIATIONS = 64
@@ -51,9 +55,15 @@ _LOSSLESS = (
 
 class DicomNode:
     def __init__(
-        self, batcher: RequestBatcher, folder: Path, *, callers: Sequence[str], pacs: Peer | None
+        self,
+        batcher: RequestBatcher,
+        folder: Path,
+        *,
+        callers: Sequence[str],
+        pacs: Peer | None,
+        workspace: Workspace | None = None,
     ) -> None:
-        self._batcher, self._folder = batcher, folder
+        self._batcher, self._folder, self._workspace = batcher, folder, workspace
         self._sender = ReportSender(pacs) if pacs else None
         self._inbox, self._outbox = folder / "inbox", folder / "outbox"
         self._reports, self._failed = folder / "reports", folder / "failed"
@@ -153,6 +163,8 @@ class DicomNode:
             paths := sorted(self._inbox.glob("*.dcm"))[:_BATCH_SIZE]
         ):
             for path, future in [(path, self._batcher.submit("", path)) for path in paths]:
+                if self._workspace and os.access(path, os.R_OK) and path.is_file():
+                    self._workspace.add(path, _named(future.result(), path))
                 if problem := _write_report(writer, path, future.result()):
                     log.error("%s is set aside: %s", _move(path, self._failed), problem)
                 else:
@@ -169,6 +181,14 @@ class DicomNode:
             _move(path, self._reports)
         if self._sender.trouble:
             raise RetifuseError(self._sender.trouble)
+
+
+def _named(rows: Sequence[Prediction], image: Path) -> list[Prediction]:
+    """By the UID under which it was sent, which finds it in the PACS."""
+    name = image.stem
+    with suppress(Exception):  # pydicom raises every kind of exception on a damaged file
+        name = read_file_meta_info(image).MediaStorageSOPInstanceUID
+    return [replace(row, case=replace(row.case, name=f"DICOM node/{name}")) for row in rows]
 
 
 def _write_report(writer: ReportWriter, image: Path, rows: Sequence[Prediction]) -> str:

@@ -15,12 +15,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
 _MIN_BYTES_PER_SECOND = 1024
+_UPLOAD_ROUTES = ("/predict", "/pictures", "/heatmap", "/files")  # others hold their body in memory
 _RETRY, _CLOSE = {"Retry-After": "2"}, {"Connection": "close"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     request_bytes: int = 2**30
+    json_bytes: int = 16 * 2**20
     waiting_requests: int = 128
     open_uploads: int = 128
     stall_seconds: float = 30
@@ -46,9 +48,13 @@ class RequestLimiter:
             return ""
         return f"{self._waiting} requests are waiting already; try again in a moment"
 
-    def check(self, size: int = 0) -> None:
+    @property
+    def request_bytes(self) -> int:
+        return self._limits.request_bytes
+
+    def check(self, size: int = 0, is_upload: bool = True) -> None:
         """Raises if a request of this size would be refused now."""
-        self._check_size(size)
+        self._check_size(size, is_upload)
         if self.trouble:
             raise HTTPException(503, f"{self.trouble}.", _RETRY)
 
@@ -62,7 +68,7 @@ class RequestLimiter:
         finally:
             self._waiting -= 1
 
-    def limit_body(self, receive: Receive) -> Receive:
+    def limit_body(self, receive: Receive, is_upload: bool = True) -> Receive:
         """Waiting for data uses up an allowance of time, and the data that arrives restores it."""
         received, allowance = 0, self._limits.stall_seconds
         now = asyncio.get_running_loop().time
@@ -73,7 +79,7 @@ class RequestLimiter:
             message = await self._read(receive, deadline)
             size = len(message.get("body", b""))
             received += size
-            self._check_size(received)  # a chunked request states no length
+            self._check_size(received, is_upload)  # a chunked request states no length
             allowance = deadline - now() + size / _MIN_BYTES_PER_SECOND
             allowance = min(allowance, self._limits.stall_seconds)
             return message
@@ -100,10 +106,11 @@ class RequestLimiter:
         finally:
             self._reads.pop(timeout, None)
 
-    def _check_size(self, size: int) -> None:
-        if size > self._limits.request_bytes:
-            most = self._limits.request_bytes / 2**20
-            raise HTTPException(413, f"A request may hold {most:g} MB. Send fewer files at a time.")
+    def _check_size(self, size: int, is_upload: bool) -> None:
+        most = self.request_bytes if is_upload else min(self.request_bytes, self._limits.json_bytes)
+        if size > most:
+            detail = f"A request may hold {most / 2**20:g} MB. Send fewer files at a time."
+            raise HTTPException(413, detail)
 
 
 class AccessMiddleware:
@@ -126,6 +133,7 @@ class AccessMiddleware:
                 headers = MutableHeaders(scope=message)
                 headers["Content-Security-Policy"] = _POLICY
                 headers["X-Content-Type-Options"] = "nosniff"
+                headers["Cross-Origin-Resource-Policy"] = "same-origin"  # an <img> sends no Origin
                 headers["Cache-Control"] = "no-store"
             await send(message)
 
@@ -133,8 +141,9 @@ class AccessMiddleware:
         try:
             self._check_access(scope["path"], headers)
             if scope["method"] == "POST":
-                self._limiter.check(int(headers.get("content-length", 0)))
-                receive = self._limiter.limit_body(receive)
+                is_upload = scope["path"].endswith(_UPLOAD_ROUTES)
+                self._limiter.check(int(headers.get("content-length", 0)), is_upload)
+                receive = self._limiter.limit_body(receive, is_upload)
         except HTTPException as error:
             response = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
             return await response(scope, receive, send_with_headers)

@@ -16,6 +16,7 @@ from retifuse.progress import log
 from retifuse.serving.api import create_app
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.middleware import Limits, is_loopback
+from retifuse.serving.station.workspace import Workspace, default_folder
 from retifuse.serving.uploads import UploadStore
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     token: str | None = None,
+    workspace: StrPath | bool = True,
     max_megabytes: int = Limits.request_bytes // 2**20,
     max_waiting: int = Limits.waiting_requests,
     dicom_port: int | None = None,
@@ -38,7 +40,8 @@ def serve(
     """Serve these models, by default the starters, until the process is interrupted.
 
     Off loopback it needs a `token`, by default from RETIFUSE_TOKEN, and for DICOM the AE titles
-    of its callers. `pacs` is TITLE@HOST:PORT, to send each report on to.
+    of its callers. `pacs` is TITLE@HOST:PORT, to send each report on to. `workspace` is the folder
+    that keeps the page's cases: True for the user's data directory, False to keep none.
     """
     token, local = token or os.environ.get(TOKEN_VARIABLE), is_loopback(host)
     if not local and len(token or "") < MIN_TOKEN_LENGTH:
@@ -53,12 +56,15 @@ def serve(
     if (pacs or dicom_callers) and not dicom_port:
         raise RetifuseError("--pacs and --dicom-caller belong to the DICOM node. Add --dicom-port.")
     predictor = load(*models).predictor
-    predictor.models()  # a damaged one must stop the start, not the first request
+    loaded = predictor.models()  # a damaged one must stop the start, not the first request
     with ExitStack() as stack:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = stack.enter_context(
             _listen(lambda: socket.create_server((host, port), family=family), host, port)
         )
+        kept = None
+        if workspace is not False:
+            kept = Workspace(default_folder() if workspace is True else Path(workspace), loaded)
         batcher = RequestBatcher(predictor)
         stack.callback(batcher.close)
         store = UploadStore()
@@ -69,7 +75,9 @@ def serve(
             from retifuse.serving.pacs import AE_TITLE, Peer
 
             peer = Peer.parse(pacs) if pacs else None
-            node = DicomNode(batcher, Path(dicom_folder), callers=dicom_callers, pacs=peer)
+            node = DicomNode(
+                batcher, Path(dicom_folder), callers=dicom_callers, pacs=peer, workspace=kept
+            )
             _listen(lambda: stack.enter_context(node.listening(host, dicom_port)), host, dicom_port)
             dicom_state, destination = node.state, pacs or Path(dicom_folder, "reports")
             log.info("DICOM: %s on port %d; reports go to %s", AE_TITLE, dicom_port, destination)
@@ -79,10 +87,18 @@ def serve(
             open_uploads=max(max_waiting, Limits.open_uploads),
         )
         app = create_app(
-            batcher, store, token=token, local=local, limits=limits, dicom_state=dicom_state
+            batcher,
+            store,
+            token=token,
+            local=local,
+            limits=limits,
+            workspace=kept,
+            dicom_state=dicom_state,
         )
         shown = f"[{host}]" if ":" in host else host
         log.info("Open http://%s:%d. Research use only.", shown, listener.getsockname()[1])
+        if kept:
+            log.info("Images and readings are kept in %s until you delete them.", kept.folder)
         # asyncio accepts a whole backlog at once; the default of 2,048 can use up the descriptors.
         config = uvicorn.Config(app, log_level="warning", access_log=False, backlog=128)
         uvicorn.Server(config).run([listener])

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
@@ -25,6 +25,12 @@ MAX_FILES = 1000
 _PREFIX = "retifuse-uploads-"
 # Its input ends when the server does, whatever the cause.
 _CLEANER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    401: {"description": "The server has a token, and the request lacks it"},
+    408: {"description": "The upload has stalled"},
+    413: {"description": "The request is too large"},
+    503: {"description": "Too many requests are waiting"},
+}
 
 
 class Upload(NamedTuple):
@@ -74,6 +80,15 @@ class UploadStore:
         self._resources.enter_context(_lock(root))
         (root / "files").mkdir()  # last, so that no other server takes a new folder for stale
         return root / "files"
+
+
+def upload_route(field: str, many: bool = False) -> dict[str, Any]:
+    """The OpenAPI description of a route that reads its multipart body itself."""
+    file = {"type": "string", "format": "binary"}
+    schema = {"type": "array", "items": file, "maxItems": MAX_FILES} if many else file
+    form = {"type": "object", "properties": {field: schema}, "required": [field]}
+    body = {"required": True, "content": {"multipart/form-data": {"schema": form}}}
+    return {"responses": _ERROR_RESPONSES, "openapi_extra": {"requestBody": body}}
 
 
 def _lock(root: Path) -> FileLock:

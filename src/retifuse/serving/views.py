@@ -1,4 +1,4 @@
-"""What the page shows besides the rows."""
+"""What the API gives besides rows: the models' descriptions, and pictures of an upload."""
 
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,22 @@ from retifuse.inference.predictor import Predictor
 from retifuse.models.classifier import Classifier
 from retifuse.models.description import describe_model
 from retifuse.models.folder import CARD_FILE
+from retifuse.serving.station.cards import render_card
 
 _SIDE = 1024
 
 
 def describe(model: Classifier) -> dict[str, Any]:
-    card = model.folder / CARD_FILE
+    path = model.folder / CARD_FILE
+    card = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     return {
         "modality": model.manifest.preprocessing.modality,
         "classes": model.classes,
         "severities": list(map(model.tasks[0].severity, model.classes)),
         "tasks": [task.model_dump() for task in model.tasks],
         "facts": describe_model(model.manifest),
-        "card": card.read_text(encoding="utf-8") if card.is_file() else "",
+        "card": card,
+        "card_html": render_card(card),
     }
 
 

@@ -1,154 +1,167 @@
-// The worklist: sending files, choosing a case, and keeping the reader's labels.
-import { byUrgency, casesOf, models, title, tone } from "./cases.js";
-import { $, element } from "./dom.js";
-import { chosen, dropped, isWanted } from "./intake.js";
+// Which case is open, and recording its reading.
+import { report, warn, withdraw } from "./alerts.js";
+import { deleteCases, reader, startDialogs } from "./dialogs.js";
+import { $ } from "./dom.js";
+import { isSending, startIntake } from "./intake.js";
+import { startKeys } from "./keys.js";
+import { drawControls, drawHeading, showPanel, startPanel } from "./panel.js";
 import { call } from "./server.js";
-import { downloadLabels, downloadResults } from "./tables.js";
-import { showCase } from "./viewer.js";
+import { goToSlice, pictureState, prefetch, showPictures, startViewer } from "./viewer.js";
+import { filterQuery, markOpen, neighbour, refresh, startWorklist } from "./worklist.js";
 
-const SENDERS = 4;
-const cases = [];
-const waiting = [];
-const counts = { taken: 0, done: 0, passedOver: 0, senders: 0 };
+const trail = []; // the cases that were open before
+const skipped = new Set(); // left with Next, so that it does not lead straight back to them
 let open = null;
-let hasUnsavedReadings = false;
+let isMoving = false;
+let unsaved = 0;
+let queue = Promise.resolve();
 
-const ready = call("v1/models").then((found) => models.push(...found));
-
-function take(uploads) {
-  const wanted = uploads.filter(isWanted);
-  counts.passedOver += uploads.length - wanted.length;
-  counts.taken += wanted.length;
-  wanted.forEach((upload) => waiting.push(upload));
-  $("trouble").hidden = true;
-  showProgress();
-  for (let free = SENDERS - counts.senders; free > 0; free--) send();
+// Saving and moving on happen in the order in which they were asked for.
+function inTurn(work) {
+  queue = queue.then(work).catch((error) => report("case", error.message));
 }
 
-async function send() {
-  counts.senders++;
-  await ready;
-  while (waiting.length && $("trouble").hidden) {
-    const upload = waiting.shift();
+// Nobody may grade a picture that is not on the screen.
+const access = () => (isMoving ? "none" : { shown: "any", missing: "ungradable", loading: "none" }[pictureState]);
+
+const fetchCase = (id) => call(`workspace/cases/${id}`);
+const fetchNext = (...more) => call(`workspace/next?${filterQuery()}`, { json: [...skipped, ...more] });
+
+// `find` gives the case to open; null to close the open one; undefined to stay.
+function move(find) {
+  if (isMoving) return;
+  $("note").blur(); // which saves it
+  isMoving = true;
+  $("case").ariaBusy = "true";
+  drawControls();
+  inTurn(async () => {
     try {
-      add(casesOf(upload, await call("v1/predict?roles=true", "files", upload.file, upload.name)));
-    } catch (error) {
-      if (error.isFinal) {
-        add(casesOf(upload, [{ file: upload.name, status: "error", reason: error.message }]));
-      } else {
-        waiting.push(upload);
-        $("trouble").firstChild.textContent = `${upload.name} could not be sent. Is the server running?`;
-        $("trouble").hidden = false;
-      }
+      const found = await find();
+      if (found !== undefined) show(found);
+    } finally {
+      isMoving = false;
+      $("case").ariaBusy = "false";
+      drawControls();
     }
-  }
-  if (!--counts.senders && !open && cases.length) choose(cases[0]);
+  });
 }
 
-function add(found) {
-  for (const one of found) {
-    one.button = element("button", { className: tone(one.answer), onclick: () => choose(one) });
-    describe(one);
-    const place = cases.findLastIndex((other) => byUrgency(other, one) <= 0) + 1;
-    $("worklist").insertBefore(element("li", {}, one.button), cases[place]?.button.parentNode ?? null);
-    cases.splice(place, 0, one);
-  }
-  counts.done++;
-  showProgress();
-}
-
-function describe({ button, answer, name, reading, slices }) {
-  const review = reading && (reading === answer.label ? "✓ confirmed" : `→ ${reading}`);
-  const extras = [
-    answer.action,
-    answer.status === "uncertain" && "uncertain",
-    slices.length > 1 && `${slices.length} slices`,
-  ];
-  button.replaceChildren(
-    element("i", {}, review),
-    element("b", {}, title(answer)),
-    ...extras.filter(Boolean).map((word) => ` · ${word}`),
-    element("small", {}, name),
-  );
-}
-
-function showProgress() {
-  const { taken, done, passedOver } = counts;
-  Object.assign($("progress"), { max: taken || 1, value: done, hidden: done === taken });
-  const reviewed = cases.filter((one) => one.reading).length;
-  const parts = [
-    `${done} of ${taken} files done`,
-    passedOver && `${passedOver} other files passed over`,
-    reviewed && `${reviewed} reviewed${hasUnsavedReadings ? ", not yet downloaded" : ""}`,
-  ];
-  $("summary").textContent = parts.filter(Boolean).join("; ") + ".";
-  $("downloads").hidden = !cases.length;
-  $("download-labels").disabled = !reviewed;
-}
-
-function choose(one) {
-  if (!one) return;
-  open?.button.removeAttribute("aria-current");
+function show(one) {
+  if (open && one && open.id !== trail.at(-1)) trail.push(open.id);
   open = one;
-  one.button.setAttribute("aria-current", "true");
-  one.button.scrollIntoView({ block: "nearest" });
-  showCase(one);
+  withdraw("end");
+  $("case").hidden = !one;
+  $("empty").hidden = Boolean(one);
+  history.replaceState(null, "", one ? `#${one.id}` : location.pathname);
+  if (one) showPanel(one);
+  showPictures(one);
+  markOpen(one?.id ?? 0);
+  if (one) fetchNext(one.id).then((ahead) => ahead && prefetch(ahead), () => {});
 }
 
-function read(label) {
-  open.reading = $("correction").value = label;
-  hasUnsavedReadings = true;
-  describe(open);
-  showProgress();
+function choose(id) {
+  setShown("list", false);
+  if (id) move(() => fetchCase(id));
 }
 
-function showCards() {
-  const row = (cells) => element("tr", {}, element("th", {}, cells[0]), element("td", {}, cells[1]));
-  $("cards").lastChild.replaceChildren(
-    ...models.flatMap(({ modality, facts, card }) => [
-      element("h2", {}, modality === "oct" ? "OCT" : "Fundus"),
-      element("table", {}, ...Object.entries(facts).map(row)),
-      element("pre", {}, card),
-    ]),
-  );
-  $("cards").showModal();
+function next() {
+  move(async () => {
+    if (open) skipped.add(open.id);
+    else skipped.clear();
+    const found = await fetchNext();
+    if (found || !open) return found;
+    skipped.clear();
+    const isListed = filterQuery().get("reviewed") === "true";
+    const hasSkipped = !isListed && (await fetchNext(open.id));
+    const words = isListed ? "This is the last case in the list." : "No other case in this list waits for review.";
+    report("end", hasSkipped ? "Only cases that you skipped are left. Press Next again to return to them." : words);
+  });
 }
 
-for (const kind of ["files", "folder"]) {
-  $(`choose-${kind}`).onclick = () => $(kind).click();
-  $(kind).onchange = ({ target }) => {
-    take(chosen(target.files));
-    target.value = "";
-  };
+function back() {
+  move(async () => {
+    if (!trail.length) return undefined;
+    const found = await fetchCase(trail.pop());
+    open = null; // so that it is not put on the trail
+    return found;
+  });
 }
-$("about").onclick = showCards;
-$("retry").onclick = () => take([]);
-$("confirm").onclick = () => read(open.answer.label);
-$("correction").onchange = ({ target }) => read(target.value);
-$("download-results").onclick = () => downloadResults(cases);
-$("download-labels").onclick = () => {
-  downloadLabels(cases);
-  hasUnsavedReadings = false;
-  showProgress();
-};
 
-addEventListener("dragover", (event) => {
-  event.preventDefault();
-  document.body.classList.add("dragging");
-});
-addEventListener("dragleave", () => document.body.classList.remove("dragging"));
-addEventListener("drop", async (event) => {
-  event.preventDefault();
-  document.body.classList.remove("dragging");
-  take(await dropped(event.dataTransfer));
-});
-addEventListener("beforeunload", (event) => {
-  if (hasUnsavedReadings) event.preventDefault();
-});
-addEventListener("keydown", (event) => {
-  const isTyping = event.target.matches("select") || document.querySelector("dialog[open]");
-  if (!open || isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
-  const step = (by) => choose(cases[cases.indexOf(open) + by]);
-  const keys = { j: () => step(1), k: () => step(-1), h: () => $("heat").click(), c: () => $("confirm").click() };
-  keys[event.key.toLowerCase()]?.();
-});
+// Sends a change to the open case. While the server is away, it waits and says so.
+function change(send) {
+  const one = open;
+  unsaved++;
+  const slow = setTimeout(() => warn("saving", "Your last reading is not saved yet. Keep this page open."), 2000);
+  inTurn(async () => {
+    try {
+      Object.assign(one, await send(one));
+      withdraw("case");
+    } catch (error) {
+      report("case", `Not saved. ${error.message}`);
+      if (error.status === 409) Object.assign(one, await fetchCase(one.id));
+    } finally {
+      clearTimeout(slow);
+      if (!--unsaved) withdraw("saving");
+      if (one === open && !unsaved) showPanel(one);
+      refresh();
+    }
+  });
+}
+
+function read(reading) {
+  change(async ({ id, readings }) => {
+    const name = await reader();
+    if (!name) throw new Error("A reading needs its reader's name.");
+    return call(`workspace/cases/${id}/readings`, { json: { ...reading, reader: name, replaces: readings.at(-1)?.id } });
+  });
+}
+
+function undo() {
+  skipped.delete(open.id);
+  change(({ id, readings }) => readings.length && call(`workspace/cases/${id}/readings/${readings.at(-1).id}`, { method: "DELETE" }));
+}
+
+function otherPicture() {
+  const ids = open?.patient.cases.map(({ id }) => id) ?? [];
+  if (ids.length > 1) choose(ids[(ids.indexOf(open.id) + 1) % ids.length]);
+}
+
+function onLoad({ patients, counts, is_empty, folder }) {
+  for (const place of document.querySelectorAll(".folder")) if (place.textContent !== folder) place.textContent = folder;
+  $("empty-title").textContent = is_empty ? "No cases yet" : "No case is open";
+  if (!is_empty && !counts.unreviewed && !$("search").value) $("empty-title").textContent = "Nothing waits for review";
+  if (!open && counts.unreviewed && filterQuery().get("reviewed") !== "true") next();
+  else if (!open && !isMoving) $("empty").hidden = false;
+  const own = open && patients.find(({ cases }) => cases.some(({ id }) => id === open.id));
+  if (own && JSON.stringify(own) !== JSON.stringify(open.patient)) drawHeading(own);
+}
+
+function onDeleted(ids) {
+  const gone = new Set(ids);
+  trail.splice(0, Infinity, ...trail.filter((id) => !gone.has(id)));
+  if (gone.has(open?.id)) show(null);
+  else refresh();
+}
+
+// On a small screen, these parts take room only when they are asked for.
+function setShown(part, isOn) {
+  document.body.classList.toggle(`with-${part}`, isOn);
+  $(`toggle-${part}`).ariaExpanded = String(isOn);
+}
+
+for (const part of ["list", "menu", "details"]) $(`toggle-${part}`).onclick = () => setShown(part, $(`toggle-${part}`).ariaExpanded !== "true");
+$("menu").onclick = () => setShown("menu", false);
+$("next").onclick = next;
+$("back").onclick = back;
+$("undo").onclick = undo;
+$("delete-case").onclick = () => deleteCases([open.id], open.name);
+addEventListener("beforeunload", (event) => (unsaved || isSending()) && event.preventDefault());
+addEventListener("unhandledrejection", ({ reason }) => report("case", reason.message));
+
+startPanel({ access, onRead: read, onChoose: choose });
+startViewer(drawControls);
+startKeys({ stepInList: (by) => choose(neighbour(by)), otherPicture, goToSlice: (index) => open && goToSlice(index) });
+startIntake(refresh);
+startDialogs(onDeleted);
+if (/^#\d+$/.test(location.hash)) move(() => fetchCase(location.hash.slice(1)).catch(() => null));
+startWorklist({ onChoose: choose, onLoad, onFilter: () => skipped.clear() });

@@ -1,29 +1,69 @@
-// Calls to the API, with the token where the server asks for one.
-import { $ } from "./dom.js";
+// Calls to the API: with the token where it needs one, and again while the server is away.
+import { warn, withdraw } from "./alerts.js";
+import { $, ask, pause } from "./dom.js";
 
-let token = "";
+export const RETRY_MILLISECONDS = 1500;
+const PASSING = [408, 429, 502, 503, 504];
 let asking = null;
+let calls = 0;
 
-function askForToken() {
-  asking ??= new Promise((resolve) => {
-    $("login").addEventListener("close", resolve, { once: true });
-    $("login").showModal();
-  }).then(() => {
-    token = $("token").value.trim();
+async function askForToken() {
+  asking ??= ask($("login")).then(() => {
+    sessionStorage.token = $("token").value.trim();
     asking = null;
   });
-  return asking;
+  await asking;
 }
 
-export async function call(path, field, file, name) {
-  const body = file && new FormData();
-  body?.append(field, file, name);
+// One try. An error that `isPassing` may go away by itself.
+export async function attempt(path, { json, ...options } = {}) {
+  if (json !== undefined) Object.assign(options, { method: "POST", body: JSON.stringify(json) });
   for (;;) {
-    const headers = token ? { Authorization: `Bearer ${token}` } : {};
-    const response = await fetch(path, { method: file ? "POST" : "GET", body, headers });
-    if (response.ok) return response.json();
-    if (response.status === 401) await askForToken();
-    else if (response.status === 503) await new Promise((resume) => setTimeout(resume, 2000));
-    else throw Object.assign(new Error((await response.json()).detail), { isFinal: true });
+    const { token } = sessionStorage;
+    const headers = json === undefined ? {} : { "Content-Type": "application/json" };
+    if (token) headers.Authorization = `Bearer ${token}`;
+    let response, body;
+    try {
+      response = await fetch(`v1/${path}`, { ...options, headers });
+      body = await response.blob();
+    } catch (error) {
+      if (error.name === "AbortError") throw error;
+      throw Object.assign(new Error("The server does not answer."), { isPassing: true });
+    }
+    const { ok, status } = response;
+    const content = body.type === "application/json" ? JSON.parse(await body.text()) : body;
+    if (ok) return options.withHeaders ? [content, response.headers] : content;
+    if (status !== 401) {
+      const text = typeof content.detail === "string" ? content.detail : `The server answers with error ${status}.`;
+      throw Object.assign(new Error(text), { status, isPassing: PASSING.includes(status) });
+    }
+    if (token === sessionStorage.token) await askForToken();
+  }
+}
+
+// The bar shows the latest trouble, until each caller that had one has got through.
+const troubled = new Set();
+
+export function setTrouble(caller, error) {
+  if (error) {
+    troubled.add(caller);
+    warn("server", `${error.message} The page keeps trying, and will go on by itself.`);
+  } else if (troubled.delete(caller) && !troubled.size) withdraw("server");
+}
+
+export async function call(path, options) {
+  const caller = ++calls;
+  try {
+    for (;;) {
+      try {
+        return await attempt(path, options);
+      } catch (error) {
+        if (!error.isPassing) throw error;
+        setTrouble(caller, error);
+        await pause(RETRY_MILLISECONDS);
+      }
+    }
+  } finally {
+    setTrouble(caller, null);
   }
 }

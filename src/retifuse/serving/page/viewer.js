@@ -1,93 +1,192 @@
-// The open case.
-import { modelOf, title, tone } from "./cases.js";
-import { $, element } from "./dom.js";
+// The open case's pictures: which slice and layer are shown, and fetching them.
+import { $, COLOURS, capital, pause, percent, swatch } from "./dom.js";
+import { showMarks, startMarks } from "./marks.js";
 import { call } from "./server.js";
+import * as stage from "./stage.js";
 
-const STATUS = { ok: "Confident", uncertain: "Uncertain: please look", rejected: "", error: "" };
-let current = null;
-let requests = new Map(); // of the open case alone, so that memory stays small
+const KEPT_PREVIEWS = 12;
+const WHEEL_STEP = 50;
+const previews = new Map();
+let open = null;
+let index = 0;
+let slices = [];
+let shown = null; // { index, picture }
+let wantedLayer = ""; // it stays from case to case
+let layers = new Map();
+let layerRequest = new AbortController();
+let onChange;
 
-export function showCase(one) {
-  if (one !== current) requests = new Map();
-  current = one;
-  const { answer, slices } = one;
-  $("empty").hidden = true;
-  $("case").hidden = false;
-  $("name").textContent = one.name;
-  const who = [answer.patient && `Patient ${answer.patient}`, answer.eye && `${answer.eye} eye`];
-  $("who").textContent = who.filter(Boolean).join(", ");
-  const referral = { refer: "Refer", review: "Review", retake: "Retake", clear: "Clear" }[answer.action];
-  $("answer").className = tone(answer);
-  $("answer").replaceChildren(
-    element("b", {}, title(answer)),
-    element("small", {}, [referral, STATUS[answer.status]].filter(Boolean).join(". ")),
-  );
-  $("reason").hidden = !answer.reason;
-  $("reason").textContent = answer.reason.replace(/^./, (first) => first.toUpperCase()) + ".";
+// `loading`, `shown`, or `missing` if there is none or it failed.
+export let pictureState = "loading";
 
-  $("volume").hidden = slices.length === 1;
-  $("volume").style.setProperty("--slices", slices.length);
-  $("marks").replaceChildren(...slices.map((row) => element("span", { className: tone(row) })));
-  $("slice").max = slices.length - 1;
-  const surety = slices.map((row) => (row.label === answer.label ? row.confidence : -1));
-  $("slice").value = surety.indexOf(Math.max(...surety));
-
-  const classes = answer.status === "error" ? [] : (modelOf(answer)?.classes ?? []);
-  const choices = [...classes, "UNGRADABLE"].map((name) => new Option(name, name));
-  $("review").hidden = !classes.length;
-  $("confirm").disabled = !answer.label;
-  $("correction").replaceChildren(new Option("(no reading)", ""), ...choices);
-  $("correction").value = one.reading;
-  showSlice();
+export function startViewer(callback) {
+  onChange = callback;
+  stage.startStage({ onNeedDetail: loadDetail, onWheel });
+  startMarks(goToSlice);
+  const steps = { "slice-back": [stepSlice, -1], "slice-on": [stepSlice, 1], "finding-back": [stepFinding, -1], "finding-on": [stepFinding, 1] };
+  Object.assign(steps, { "zoom-out": [stage.zoomBy, 1 / 1.5], "zoom-in": [stage.zoomBy, 1.5] });
+  for (const [id, [step, by]] of Object.entries(steps)) $(id).onclick = () => step(by);
+  $("zoom-fit").onclick = stage.fit;
+  $("zoom-original").onclick = stage.zoomToOriginal;
+  for (const id of ["red-free", "brighten", "true-aspect"]) {
+    $(id).onclick = () => {
+      $(id).ariaPressed = String(!isOn(id));
+      applyLook();
+    };
+  }
+  for (const kind of ["heatmap", "lesions"]) {
+    $(kind).onclick = () => {
+      wantedLayer = wantedLayer === kind ? "" : kind;
+      showLayer();
+    };
+  }
+  $("volume").addEventListener("wheel", (event) => onWheel(event.deltaY), { passive: true });
 }
 
-function showSlice() {
-  const row = current.slices[$("slice").valueAsNumber];
-  const place = `Slice ${$("slice").valueAsNumber + 1} of ${current.slices.length}`;
-  const words = `${place}: ${title(row)}${row.reason && ` (${row.reason})`}`;
-  $("slice-answer").textContent = words;
-  $("slice").setAttribute("aria-valuetext", words);
-  $("heat-switch").hidden = !row.label;
-  $("chances").replaceChildren(
-    ...(row.label ? modelOf(row).classes : []).map((name) => chance(name, row[`p_${name}`])),
-  );
-  if (row.label && current.slices.length > 1) $("chances").createCaption().append("In this slice");
-  showPicture(row);
+const isOn = (id) => $(id).ariaPressed === "true";
+
+function applyLook() {
+  const isRedFree = isOn("red-free") && !$("red-free").hidden;
+  stage.setLook({ isRedFree, isBrightened: isOn("brighten"), isTrueAspect: isOn("true-aspect") });
 }
 
-function chance(name, value) {
-  const percent = value > 0.99 ? "> 99" : value < 0.01 ? "< 1" : Math.round(100 * value);
-  const cells = [element("progress", { value, ariaHidden: true }), `${percent} %`];
-  return element("tr", {}, element("th", {}, name), ...cells.map((one) => element("td", {}, one)));
+export function showPictures(one) {
+  [open, slices, shown, layers] = [one, one?.slices ?? [], null, new Map()];
+  stage.setPicture(null); // never another case's picture
+  stage.fit();
+  setState("loading", "Loading…");
+  if (!one) return previews.clear();
+  $("red-free").hidden = one.modality === "oct";
+  $("true-aspect").hidden = true;
+  $("heatmap").hidden = !one.proposal;
+  $("lesions").hidden = !Object.keys(one.model.lesions).length;
+  applyLook();
+  goToSlice(one.start);
 }
 
-let latest = 0;
+export const prefetch = ({ id, start }) => preview(id, start).catch(() => {});
 
-async function showPicture(row) {
-  const [turn, { file }, own] = [++latest, current, requests];
-  const fetchOnce = (path) => own.get(path) ?? own.set(path, call(path, "file", file, "image")).get(path);
-  const show = (source, note) => {
-    if (turn !== latest) return;
-    $("picture").hidden = !source;
-    if (source) $("picture").src = source;
-    $("picture-note").textContent = note;
-  };
-  if (!own.size) show(null, row.status === "error" ? "" : "Loading…"); // never another case's picture
-  if (row.status === "error") return;
+function setState(state, note) {
+  $("picture-note").textContent = note;
+  $("stage").dataset.state = pictureState = state;
+  onChange();
+}
+
+const frame = (id, at) => `workspace/cases/${id}/frames/${at}`;
+
+async function fetchPicture(path) {
+  const [blob, headers] = await call(path, { withHeaders: true });
+  return { ...JSON.parse(headers.get("Picture-Geometry")), bitmap: await createImageBitmap(blob) };
+}
+
+function preview(id, at) {
+  const path = `${frame(id, at)}/picture`;
+  const request = previews.get(path) ?? fetchPicture(path);
+  request.catch(() => previews.delete(path));
+  previews.delete(path);
+  previews.set(path, request);
+  if (previews.size > KEPT_PREVIEWS) previews.delete(previews.keys().next().value);
+  return request;
+}
+
+export function goToSlice(wanted) {
+  index = Math.max(0, Math.min(slices.length - 1, wanted));
+  $("volume").hidden = slices.length < 2;
+  if (slices.length > 1) {
+    const { title, confidence, reason } = slices[index];
+    const words = `Slice ${index + 1} of ${slices.length}${title ? `: ${title}` : ""}${confidence ? ` (${percent(confidence)})` : ""}`;
+    Object.assign($("slice-answer"), { textContent: [words, reason].filter(Boolean).join(". "), title: reason ?? "" });
+    $("marks").ariaValueText = words;
+    showMarks(slices, open.marks, index);
+  }
+  showLayer();
+  loadPicture();
+}
+
+const stepSlice = (by) => goToSlice(index + by);
+
+function stepFinding(by) {
+  const hasFindings = open.marks.some(({ colour }) => colour !== null);
+  const isStop = (mark) => mark !== null && (open.marks[mark].colour !== null || !hasFindings);
+  const isAhead = ({ mark }, at) => isStop(mark) && (at - index) * by > 0;
+  const found = by > 0 ? slices.findIndex(isAhead) : slices.findLastIndex(isAhead);
+  if (found >= 0) goToSlice(found);
+}
+
+let wheeled = 0;
+
+// In a volume the wheel steps through the slices. Returns whether it did.
+function onWheel(amount) {
+  wheeled += amount;
+  if (Math.abs(wheeled) >= WHEEL_STEP) {
+    if (slices.length > 1) stepSlice(Math.sign(wheeled));
+    wheeled = 0;
+  }
+  return slices.length > 1;
+}
+
+let loadingFor = null;
+
+// One picture at a time, so that dragging through a volume asks only for those that it can show.
+async function loadPicture() {
+  const one = open;
+  if (loadingFor === one) return;
+  loadingFor = one;
+  while (one === open && shown?.index !== index) {
+    const at = index;
+    const [picture, error] = await preview(one.id, at).then((found) => [found], (cause) => [null, cause]);
+    if (one !== open) return;
+    shown = { index: at, picture };
+    stage.setPicture(picture);
+    const failure = error?.status === 422 ? capital(error.message) : `The picture could not be loaded. ${error?.message}`;
+    setState(picture ? "shown" : "missing", picture ? "" : failure);
+    $("true-aspect").hidden = (picture?.aspect ?? 1) === 1;
+    if (picture?.frames > Math.max(1, slices.length)) { // of a file that no model took
+      slices = Array(picture.frames).fill({ mark: null });
+      goToSlice(index);
+    }
+  }
+  loadingFor = null;
+  showLayer();
+  for (const at of [index + 1, index - 1]) if (slices[at]) preview(one.id, at).catch(() => {});
+}
+
+async function loadDetail() {
+  const own = shown;
+  if (!own || own.isDetailAsked) return;
+  own.isDetailAsked = true;
   try {
-    const frame = row.frame ?? 1;
-    const picture = (await fetchOnce("v1/pictures"))[frame - 1];
-    const wantsHeat = $("heat").checked && row.label;
-    show(picture, wantsHeat ? "Drawing the heat map…" : "");
-    await new Promise((resume) => setTimeout(resume, 150)); // while the slider moves, ask for none
-    if (!wantsHeat || turn !== latest) return;
-    const overlay = await fetchOnce(`v1/heatmap?${new URLSearchParams({ frame, label: row.label })}`);
-    show(overlay, `Coloured: where the model found its evidence for ${row.label}.`);
+    const picture = await fetchPicture(`${frame(open.id, own.index)}/picture?full=true`);
+    if (own === shown) stage.setPicture(picture);
   } catch (error) {
-    own.clear();
-    show(null, `The picture could not be loaded: ${error.message}`);
+    if (own === shown) $("picture-note").textContent = `Only a preview is shown. ${error.message}`;
   }
 }
 
-$("slice").addEventListener("input", showSlice);
-$("heat").addEventListener("change", showSlice);
+async function showLayer() {
+  layerRequest.abort();
+  const { signal } = (layerRequest = new AbortController());
+  const kind = wantedLayer && !$(wantedLayer).hidden ? wantedLayer : "";
+  for (const id of ["heatmap", "lesions"]) $(id).ariaPressed = String(id === kind);
+  const note = (...parts) => $("layer-note").replaceChildren(...parts);
+  stage.setLayer(null);
+  if (!kind || !shown?.picture || shown.index !== index) return note();
+  const [path, name] = [`${frame(open.id, index)}/${kind}`, kind === "heatmap" ? "heat map" : "lesion outlines"];
+  try {
+    if (!layers.has(path)) {
+      note(`Drawing the ${name}…`);
+      await pause(150); // while slices go by, ask for none
+      const content = await call(path, { signal });
+      const layer = kind === "heatmap" ? { heatmap: await createImageBitmap(content) } : { lesions: content };
+      if (signal.aborted) return;
+      if (layers.size > KEPT_PREVIEWS) layers.clear();
+      layers.set(path, layer);
+    }
+    const { lesions } = layers.get(path);
+    stage.setLayer(layers.get(path));
+    if (lesions) note(...lesions.map((one, at) => swatch(COLOURS[at % COLOURS.length], one.name)));
+    else note("Coloured: where the model found its evidence");
+  } catch (error) {
+    if (!signal.aborted) note(`The ${name} could not be loaded. ${error.message}`);
+  }
+}
