@@ -178,6 +178,18 @@ def test_rows_can_be_summed_up_by_patient(client, tmp_path):
     assert (row["patient"], row["label"]) == ("7", "CNV")
 
 
+def test_the_files_of_a_dicom_series_in_one_request_are_a_volume(client, tmp_path):
+    paths = [
+        write_dicom(
+            tmp_path / str(number),
+            dicom(bscan(number, "DME"), TOMOGRAPHY, SeriesInstanceUID="1.2", InstanceNumber=number),
+        )
+        for number in (2, 1)
+    ]
+    rows = client()[0].post("/v1/predict", files=upload(*paths)).json()
+    assert [(row["file"], row["frame"]) for row in rows] == [("1", 1), ("2", 2), ("1", "all")]
+
+
 def test_file_names_are_kept_and_other_fields_are_passed_over(client):
     files = [("files", ("眼/ö.png", b"")), ("other", ("b.png", b"x")), ("files", ("c", b"x"))]
     rows = client()[0].post("/v1/predict", files=files, data={"note": "x"}).json()

@@ -15,6 +15,7 @@ import retifuse
 from retifuse.errors import RetifuseError
 from retifuse.inference.aggregation import Unit, sum_up
 from retifuse.inference.predictions import Action, Status
+from retifuse.inference.series import join_series
 from retifuse.serving import views
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.middleware import AccessMiddleware, Limits, RequestLimiter
@@ -92,7 +93,7 @@ def create_app(
             with limiter.slot():
                 futures = [batcher.submit(name, path) for name, path in uploads]
                 results = await asyncio.gather(*map(asyncio.wrap_future, futures))
-        rows = sum_up((row for rows in results for row in rows), by)
+        rows = sum_up((row for _, rows in join_series(enumerate(results)) for row in rows), by)
         return JSONResponse([row.as_row(columns) for row in rows])
 
     @app.post("/v1/pictures", **upload_route("file"))

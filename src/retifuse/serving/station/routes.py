@@ -91,7 +91,7 @@ def create_router(  # noqa: C901 (each route counts as a branch)
     @router.post("/files", **upload_route("files", many=True))
     async def add_files(request: Request) -> list[Json]:
         """Predicts and keeps each file. It is `added`, `known` already, or `passed_over`."""
-        outcomes = []
+        outcomes: list[Json] = []
         async with store.receive(request, "files") as uploads:
             with limiter.slot():
                 for name, path in uploads:
