@@ -18,6 +18,7 @@ from retifuse.inference.predictor import Predictor
 from retifuse.serving.api import create_app
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.middleware import Limits
+from retifuse.serving.station.workspace import Workspace
 from retifuse.serving.uploads import UploadStore
 
 
@@ -26,13 +27,15 @@ def upload(*paths):
 
 
 @pytest.fixture
-def client(oct_stub):
+def client(oct_stub, data_directory):
     with ExitStack() as stack:
 
         def make(token=None, local=True, **limits):
             batcher = stack.enter_context(closing(RequestBatcher(Predictor([oct_stub]))))
             store = stack.enter_context(closing(UploadStore()))
-            app = create_app(batcher, store, token=token, local=local, limits=Limits(**limits))
+            workspace = Workspace(data_directory, batcher.predictor.models())
+            options = {"token": token, "local": local, "limits": Limits(**limits)}
+            app = create_app(batcher, store, workspace=workspace, **options)
             return TestClient(app, "http://localhost:8000"), batcher
 
         yield make
