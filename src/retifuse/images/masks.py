@@ -1,8 +1,10 @@
 """Segmentation masks, from a file to the geometry of a picture or of a network's input."""
 
+from functools import reduce
 from pathlib import Path
 from typing import cast
 
+import cv2
 import numpy as np
 
 from retifuse.errors import UnreadableImageError
@@ -16,7 +18,7 @@ _SHAPE_TOLERANCE = 0.02
 def read_mask(path: Path, picture: Pixels) -> Pixels:
     """0 or 255. It may be larger or smaller than its picture, but must have the same shape."""
     try:
-        frame = np.atleast_3d(read_scans(path, min_side=MAX_FRAME_PIXELS)[0].frames[0]).max(axis=2)
+        frame = reduce(cv2.max, cv2.split(read_scans(path, min_side=MAX_FRAME_PIXELS)[0].frames[0]))
     except UnreadableImageError as error:
         raise UnreadableImageError(f"its mask {path.name}: {error}") from error
     own, wanted = (one.shape[1] / one.shape[0] for one in (frame, picture))
