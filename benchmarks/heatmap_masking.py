@@ -17,8 +17,8 @@ import retifuse
 from retifuse.datasets.loader import load_dataset
 from retifuse.images.preprocess import preprocess
 from retifuse.images.reader import read_scans
-from retifuse.inference.occlusion import find_evidence
-from retifuse.presets import healthy_class, is_ordered, match_class
+from retifuse.inference.overlays import evidence_for
+from retifuse.presets import match_class
 
 
 def elsewhere(mask, modality):
@@ -36,16 +36,17 @@ def filled(pixels, mask):
 
 def drops(model, case):
     """In the label's probability; for a grade, in that of the grade or worse."""
-    settings, label = model.manifest.preprocessing, match_class(case.label, model.classes)
-    if label == healthy_class(model.classes) or model.predict(case.path)[0].label != label:
+    settings, task = model.manifest.preprocessing, model.tasks[0]
+    label = match_class(case.label, task)
+    if label in (None, *task.normal) or model.predict(case.path)[0].label != label:
         return None
     pixels = preprocess(read_scans(case.path)[0].frames[0], settings)
-    values = find_evidence(model.runtime, model.manifest, pixels, label).whole
+    values = evidence_for(model, pixels, model.run([pixels])[0], label).whole
     hottest = values >= np.sort(values, axis=None)[-values.size // 10]
     masks = [hottest, *elsewhere(hottest, settings.modality)]
-    chances = model.probabilities([pixels, *(filled(pixels, mask) for mask in masks)])
+    probabilities = model.probabilities([pixels, *(filled(pixels, mask) for mask in masks)])
     at = model.classes.index(label)
-    own = chances[:, at:].sum(axis=1) if is_ordered(model.classes) else chances[:, at]
+    own = probabilities[:, at:].sum(axis=1) if task.kind == "ordinal" else probabilities[:, at]
     return own[0] - own[1], own[0] - own[2:].mean()
 
 
