@@ -37,3 +37,17 @@ def rejected(name="dark", **case):
 
 def with_case(row, **changes):
     return replace(row, case=replace(row.case, **changes))
+
+
+SLICES = {
+    "normal": sure(OCT, "NORMAL", other=0.01),
+    "doubtful": row_of(OCT, (0.05, 0.2, 0.05, 0.7), other=0.01),
+    "unusual": sure(OCT, "NORMAL", other=0.01, flags=("unlike each class",)),
+    "poor": sure(OCT, "DME", other=0.01, flags=("poor",)),
+    "blank": rejected(),
+    "faint": row_of(OCT, (0.05, 0.6, 0.05, 0.3), other=0.01),
+    "faint other": sure(OCT, "NORMAL", other=0.6),
+    "DME": sure(OCT, "DME", other=0.01),
+    "other": sure(OCT, "NORMAL", other=0.95),
+}
+DOUBTS = ("doubtful", "unusual", "poor", "blank", "faint", "faint other")

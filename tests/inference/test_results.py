@@ -1,6 +1,7 @@
 """Rows in a notebook and in a terminal, embeddings, and what is said of a batch."""
 
 import io
+import os
 import sys
 
 import numpy as np
@@ -48,12 +49,12 @@ def test_rows_show_themselves_briefly_and_names_stay_text():
 
 
 def test_a_terminal_gets_a_table_and_the_counts_by_action(oct_run, scans, shell, monkeypatch):
-    monkeypatch.chdir(scans)
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.setenv("TERM", "dumb")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    result = shell("predict", ".", "--model", oct_run)
-    head, *lines = (line for line in result.out.splitlines() if not line.startswith(" "))
+    result = shell("predict", scans, "--model", oct_run)
+    folder, head, *lines = (line for line in result.out.splitlines() if not line.startswith(" "))
+    assert folder == f"In {scans}{os.sep}"
     assert head.split()[:6] == ["file", "frame", "patient", "eye", "action", "label"]
     assert [line.split()[0] for line in lines] == ["7_OD.png", "blank.png", "volume"]
     assert lines[0].index("refer") == lines[1].index("retake") == head.index("action")

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from drawn_rows import OCT, rejected, row_of, sure, with_case
+from drawn_rows import DOUBTS, OCT, SLICES, rejected, sure, with_case
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,18 +11,6 @@ from retifuse.inference.volumes import summarise_volume
 from retifuse.presets import task_for
 
 COUNTS = (19, 25, 49, 61, 97, 128, 256, 512)
-SLICES = {
-    "normal": sure(OCT, "NORMAL", other=0.01),
-    "doubtful": row_of(OCT, (0.05, 0.2, 0.05, 0.7), other=0.01),
-    "unusual": sure(OCT, "NORMAL", other=0.01, flags=("unlike each class",)),
-    "poor": sure(OCT, "DME", other=0.01, flags=("poor",)),
-    "blank": rejected(),
-    "faint": row_of(OCT, (0.05, 0.6, 0.05, 0.3), other=0.01),
-    "faint other": sure(OCT, "NORMAL", other=0.6),
-    "DME": sure(OCT, "DME", other=0.01),
-    "other": sure(OCT, "NORMAL", other=0.95),
-}
-DOUBTS = ("doubtful", "unusual", "poor", "blank", "faint", "faint other")
 
 
 def summary_of(count, kinds, first=1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _FINDINGS_SHOWN = 5  # of each kind
 _FILES_SHOWN = 4
+_LONGEST_FOLDER_SHOWN = 12  # in each row; a longer one that all share stands above the table
 _ACTION_STYLES = {"refer": "bold red", "review": "yellow", "retake": "magenta", "clear": "green"}
 
 
@@ -49,12 +51,18 @@ def show_predictions(rows: Iterable[Prediction]) -> None:
 
     cells = overview(row for row in rows if row.role != "slice")
     reasons = [cell_text(row.pop("reason", "")) for row in cells]
+    console, files = Console(highlight=False), [str(row["file"]) for row in cells]
+    folder = "".join(os.path.commonprefix(files).rpartition(os.sep)[:2])  # noqa: RUF071
+    if len(folder) > _LONGEST_FOLDER_SHOWN:
+        show(f"In {cell_text(folder)}")
+        cells = [
+            row | {"file": name[len(folder) :]} for row, name in zip(cells, files, strict=True)
+        ]
     head, *lines = as_text(cells).split("\n")
-    console, width = Console(highlight=False), max(map(len, [head, *lines])) + 2
+    width = max(map(len, [head, *lines])) + 2
     is_beside = width + max(map(len, reasons), default=0) <= console.width
-    console.print(
-        Text(head.ljust(width) + "reason" * (is_beside and any(reasons)), "bold"), soft_wrap=True
-    )
+    title = head.ljust(width) + "reason" if is_beside and any(reasons) else head
+    console.print(Text(title, "bold"), soft_wrap=True)
     start = head.find("action")
     for row, line, reason in zip(cells, lines, reasons, strict=True):
         text = Text(line.ljust(width) if is_beside and reason else line)

@@ -76,9 +76,9 @@ def frames_of(
 def evidence_for(model: Classifier, pixels: Pixels, outputs: Outputs, label: str) -> Evidence:
     """From the lesion maps or the class activation maps among the outputs, or else by occlusion."""
     if model.segmentation:
-        main = model.tasks[0]
-        risk = main.risk(softmax(outputs.logits[0], main.temperature)) if main.referred else 1
-        return Evidence(lesion_heat(outputs.map_probabilities(), float(risk)), [], [])
+        pairs = zip(model.tasks, outputs.logits, strict=False)
+        risks = [float(t.risk(softmax(own, t.temperature))) for t, own in pairs if t.referred]
+        return Evidence(lesion_heat(outputs.map_probabilities(), max(risks, default=1)), [], [])
     at, label = _finding_to_show(model, outputs, label)
     if outputs.class_maps is None:
         return find_evidence(model.runtime, model.manifest, pixels, label, at)
