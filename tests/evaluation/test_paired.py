@@ -159,3 +159,22 @@ def test_models_for_two_kinds_of_image_are_refused(three_tasks, oct_run, tmp_pat
     save(tmp_path / "CNV" / "a.png", bscan())
     with pytest.raises(RetifuseError, match="same kind of image"):
         retifuse.evaluate(tmp_path, [oct_run, three_tasks])
+
+
+def test_models_with_other_tasks_meet_on_the_rows_and_the_truth_that_they_share(
+    three_tasks, graded, tmp_path
+):
+    (tmp_path / "plain").mkdir()
+    plain = stub_models.fundus_model(tmp_path / "plain", tasks=(stub_models.DR,))
+    labels = enumerate([(0, 1), (1, 0), ("", 1), (3, 0), (4, 1)])
+    rows = [(graded.with_name(f"{at}.png"), *pair) for at, pair in labels]
+    table = write_table(tmp_path / "t.csv", "image,dr,dme", rows)
+    both = retifuse.evaluate(table, [three_tasks, plain], tmp_path / "r")
+    assert [(m.metrics["n"], m.metrics["n_to_refer"]) for m in both.models.values()] == [
+        (4, 3),
+        (4, 2),
+    ]
+    assert (both.differences[0]["metric"], both.differences[0]["n"]) == ("missed_share", 2)
+    page = (tmp_path / "r" / "report.html").read_text(encoding="utf-8")
+    assert "1 images were left out, as they have no truth" in page
+    assert "plain and three-tasks" in page

@@ -94,12 +94,11 @@ def evaluate(
     names, folder = distinct_names(models), Path(output) if output else None
     if folder:
         check_output(folder, names)
-    columns, truths = replace(columns or Columns(), others=tuple(edges)), list[_Truth]()
-    for one in models:
-        with quietly() if truths else nullcontext():
-            dataset = load_for_model(data, columns, one.tasks)
-        truths.append(_truth(dataset, one, split, class_map, classes, refer_from))
-    truths = _on_the_same_files(truths)
+    datasets = _load(data, replace(columns or Columns(), others=tuple(edges)), models)
+    pairs = zip(datasets, models, strict=True)
+    truths = _on_the_same_files(
+        [_truth(*pair, split, class_map, classes, refer_from) for pair in pairs]
+    )
     _check_before_predicting(truths[0].dataset, edges, by)
     with claimed_folder(folder) if folder else nullcontext():
         candidates = [
@@ -144,6 +143,18 @@ def _parse_breakdown(columns: Sequence[str]) -> Edges:
     return edges
 
 
+def _load(data: Data, columns: Columns, models: Sequence[Classifier]) -> list[Dataset]:
+    """A row that is labelled for one model's tasks only is no fault of the table."""
+    datasets = [load_for_model(data, columns, models[0].tasks)]
+    with quietly():
+        datasets += [load_for_model(data, columns, model.tasks) for model in models[1:]]
+    common = set.intersection(*(set(one.problems) for one in datasets))
+    return [
+        replace(one, problems=[p for p in one.problems if p in common or p.kind != "unknown_label"])
+        for one in datasets
+    ]
+
+
 def _truth(
     dataset: Dataset,
     model: Classifier,
@@ -179,17 +190,19 @@ def _with_unsplit_sets_as_tests(dataset: Dataset) -> Dataset:
 
 
 def _on_the_same_files(truths: list[_Truth]) -> list[_Truth]:
-    """The map of one model's training may leave out images that another model takes."""
+    """An image may have a truth for one model and none for another."""
     common = set.intersection(*({(c.row, c.name) for c in one.dataset.cases} for one in truths))
-    return [
-        replace(
-            one,
-            dataset=replace(one.dataset, cases=cases),
-            n_left_out=one.n_left_out + len(one.dataset.cases) - len(cases),
-        )
-        for one in truths
-        for cases in [[c for c in one.dataset.cases if (c.row, c.name) in common]]
-    ]
+    kept = []
+    for one in truths:
+        cases = [case for case in one.dataset.cases if (case.row, case.name) in common]
+        lost = len(one.dataset.cases) - len(cases)
+        note = f"{lost} images were left out, as they have no truth for another of the models."
+        changes: dict[str, Any] = {
+            "n_left_out": one.n_left_out + lost,
+            "notes": one.notes + [note] * bool(lost),
+        }
+        kept.append(replace(one, dataset=replace(one.dataset, cases=cases), **changes))
+    return kept
 
 
 def _check_before_predicting(dataset: Dataset, edges: Edges, by: Unit) -> None:

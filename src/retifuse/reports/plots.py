@@ -20,7 +20,7 @@ _DASHES = ("-", (0, (5, 2)), (0, (1, 1)), (0, (6, 1.5, 1, 1.5)), (0, (2, 2)))
 _MARKERS = "os^Dvx"
 _LEFT_OUT = {
     "other_splits": "in another split",
-    "left_out": "labelled ungradable, or mapped away",
+    "left_out": "ungradable, mapped away or without a truth",
     "set_aside": "set aside: unreadable, leaking or surplus",
     "excluded": "overlap with training or calibration",
 }
