@@ -119,6 +119,7 @@ def test_two_models_of_one_name_are_compared_on_images_decoded_once(
     )
     for key in ("accuracy", "referable_auc", "quadratic_kappa", "tasks.dme.auc"):
         assert (float(rows[key]["difference"]), float(rows[key]["p"])) == (0, 1)
+    assert not any(name.startswith("per_class") for name in rows)  # four eyes each are too few
     for name, share in (("ours", 1), ("ours-2", 0)):
         own = json.loads((tmp_path / "r" / name / "metrics.json").read_text())
         assert own["cleared_share"] == share

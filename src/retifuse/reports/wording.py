@@ -130,7 +130,7 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
         found = round(scores["recall"] * scores["n"])
         sentences.append(f"Its weakest class is {weakest}, with {found} of {scores['n']} found.")
     sentences.append(_about_calibration(metrics))
-    if few := [name for name, scores in present.items() if scores["n"] < _FEW]:
+    if few := _rare_classes(metrics):
         sentences.append(f"With under {_FEW} {unit}, the figures for {', '.join(few)} are rough.")
     return sentences
 
@@ -159,7 +159,16 @@ def paired_verdict(
                 f"{SHORT_TITLES[key].replace(':', '')}: {row['reference_value']:.3f} for {first} "
                 f"and {row['value']:.3f} for {name}, {finding} (p {p})."
             )
+    if few := _rare_classes(models[first]):
+        sentences.append(
+            f"There are under {_FEW} {unit}s of {', '.join(few)}, so the intervals and p-values "
+            "that rest on those are rough."
+        )
     return sentences
+
+
+def _rare_classes(metrics: Mapping[str, Any]) -> list[str]:
+    return [name for name, scores in metrics["per_class"].items() if 0 < scores["n"] < _FEW]
 
 
 def percent(metrics: Mapping[str, Any], key: str) -> str:

@@ -19,6 +19,7 @@ from retifuse.tasks import Task
 _OF_ANY_TASK = """referable_sensitivity referable_specificity referable_auc sensitivity specificity
 auc accuracy""".split()
 _OF_SEVERAL_CLASSES = "balanced_accuracy macro_f1 macro_auc quadratic_kappa".split()
+_FEWEST_IN_A_CLASS = 10  # patients; with fewer, DeLong's normal approximation misleads
 K = TypeVar("K")
 
 
@@ -75,8 +76,15 @@ def _label_differences(
         else:
             yield key.metric, resampled.get(key)
     for key in () if is_binary else [Key("auc", name) for name in task.classes]:
-        difference = auc_difference(_rankings(first, key), _rankings(second, key), groups)
-        yield f"per_class.{key.of_class}.auc", difference
+        if _fewest_patients([first.rankings[key]], groups) >= _FEWEST_IN_A_CLASS:
+            difference = auc_difference(_rankings(first, key), _rankings(second, key), groups)
+            yield f"per_class.{key.of_class}.auc", difference
+
+
+def _fewest_patients(rankings: Sequence[Ranking], groups: Indices) -> int:
+    """Among the positives or the negatives of any of them."""
+    sides = (side for one in rankings for side in (one.is_positive, ~one.is_positive))
+    return min((len(np.unique(groups[side])) for side in sides), default=0)
 
 
 def _rankings(scorer: Scorer, key: Key) -> list[Ranking]:
@@ -134,8 +142,7 @@ def auc_difference(
     own: Sequence[Ranking], reference: Sequence[Ranking], groups: Indices
 ) -> Difference | None:
     """DeLong's test, for one AUC or the mean of several. Each patient's images are summed first."""
-    sides = [side for one in own for side in (one.is_positive, ~one.is_positive)]
-    if not sides or min(len(np.unique(groups[side])) for side in sides) < 2:
+    if _fewest_patients(own, groups) < 2:
         return None
     first, second = (np.mean([_components(r, groups) for r in one], 0) for one in (own, reference))
     value, theirs = (
