@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+
 from retifuse.datasets.dataset import Case
 from retifuse.errors import RetifuseError
 from retifuse.images.bscan import without_additions
 from retifuse.images.encoding import at_most
 from retifuse.images.fundus import find_retina
-from retifuse.images.preprocess import Preprocessing, preprocess
+from retifuse.images.preprocess import Preprocessing, prepare_picture
 from retifuse.images.reader import read_scans
 from retifuse.images.redaction import retina_only
 from retifuse.images.scan import Modality, Pixels
@@ -40,12 +42,19 @@ def preprocessing_stages(
             continue
         with suppress(RetifuseError):
             frame = _middle_frame(case)
-            frame = frame if show_ids else retina_only(frame, settings.modality)
+            prepared = prepare_picture(frame, settings)
+            pixels, (height, width, _) = prepared.pixels, settings.shape
+            if not show_ids:  # blackened last, since a black surround would change the contrast
+                frame = retina_only(frame, settings.modality)
+                inside = np.atleast_3d(frame).any(axis=2).astype(np.uint8) * np.uint8(255)
+                pixels = pixels * np.atleast_3d(
+                    prepared.window.cut_out(inside, width, height) > 127
+                )
             if settings.modality == "fundus":
                 found = Illustration(find_retina(frame)[0], "Cropped to the retina")
             else:
                 found = Illustration(without_additions(frame), "Margins and icons erased")
-            final = Illustration(preprocess(frame, settings), "As the network sees it")
+            final = Illustration(pixels, "As the network sees it")
             return [Illustration(shown, "As read"), found, final]
     return []
 
