@@ -46,7 +46,7 @@ def preprocessing_stages(
             pixels, (height, width, _) = prepared.pixels, settings.shape
             if not show_ids:  # blackened last, since a black surround would change the contrast
                 frame = retina_only(frame, settings.modality)
-                inside = np.atleast_3d(frame).any(axis=2).astype(np.uint8) * np.uint8(255)
+                inside = np.asarray(255 * np.atleast_3d(frame).any(axis=2), np.uint8)
                 pixels = pixels * np.atleast_3d(
                     prepared.window.cut_out(inside, width, height) > 127
                 )
