@@ -22,7 +22,7 @@ from retifuse.spreadsheets import write_table
 
 SLICES, DISEASED = 16, 3
 LABELS = ("NORMAL", "CNV", "NORMAL", "DME", "DRUSEN")
-VOLUMES = {"train": 45, "val": 15, "test": 25}
+VOLUMES = {"train": 90, "val": 20, "test": 25}
 
 
 def build(table: Path, work: Path) -> dict[str, dict[Path, str]]:

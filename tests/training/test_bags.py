@@ -78,6 +78,21 @@ def test_a_disease_is_learnt_only_from_the_pictures_that_show_it_most(seed):
         assert risks[draws[at]] == risks[bags == bags[at]].max()
 
 
+def test_a_diseased_slice_is_chosen_even_while_it_is_taken_for_another_disease():
+    rows = np.arange(2)
+    data = TrainingData(
+        inputs=None,
+        tasks=(task_for(("CNV", "DME", "NORMAL")),),
+        labels=np.zeros((2, 1), int),
+        bags=Bags(np.zeros(2, int)),
+        sources=np.full(2, ""),
+        train=rows,
+        val=rows,
+    )
+    probabilities = np.array([[0.3, 0.1, 0.6], [0.2, 0.75, 0.05]])
+    assert find_keys(data, rows, [probabilities], 0.5)[:, 0].tolist() == [False, True]
+
+
 def test_labels_of_eyes_need_known_eyes(oct_data, tiny_recipe, tmp_path):
     with pytest.raises(RetifuseError, match="an eye column, or leave out --by eye"):
         retifuse.train(oct_data, tmp_path, recipe=tiny_recipe, by="eye")

@@ -29,8 +29,13 @@ def find_keys(
     """By row and task. Under a normal label, the keys are the pictures that look least normal."""
     assert data.bags
     bags, labels = data.bags.numbers[rows], data.targets[rows]
-    own = [task[np.arange(len(rows)), labels[:, at]] for at, task in enumerate(probabilities)]
-    scores = np.where(_is_diseased(data)[rows], 1, -1) * np.column_stack(own)
+    own, normal = np.ones((2, *labels.shape))
+    for at, (task, by_class) in enumerate(zip(data.tasks, probabilities, strict=False)):
+        own[:, at] = by_class[np.arange(len(rows)), labels[:, at]]
+        if task.normal:
+            normal[:, at] = by_class[:, list(map(task.classes.index, task.normal))].sum(axis=1)
+    # Against normal, or a slice whose disease is still taken for another would never be chosen.
+    scores = np.where(_is_diseased(data)[rows], own / (normal + 1e-30), -normal)
     wanted = np.ceil(share * np.bincount(bags)[bags] - 1e-9)
     is_key = np.column_stack([ranks_in_bags(bags, task) < wanted for task in scores.T])
     return np.asarray(is_key & (labels != NO_LABEL))
