@@ -58,7 +58,7 @@ def train(
     options |= {"recipe": recipe, "start_from": start_from, "backbone": backbone}
     run = retifuse.train(data, output, **options)
     if by_fold := (run.metrics() or {}).get("folds"):
-        from retifuse.training.run_report import fold_table
+        from retifuse.reports.folds import fold_table
 
         display.show(display.table(fold_table(by_fold)) + "\n")
     display.show(display.run_text(run))

@@ -1,6 +1,5 @@
 """The history and the report of a finished training."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,22 +9,15 @@ from retifuse.datasets.groups import count_patients
 from retifuse.datasets.splits import LEAKING, SURPLUS, UNREADABLE
 from retifuse.files import write_json
 from retifuse.models.classifier import Classifier
+from retifuse.reports.folds import fold_rows, fold_table
 from retifuse.reports.model_report import ModelReport
 from retifuse.reports.plots import learning_curves
-from retifuse.reports.wording import with_interval
 from retifuse.spreadsheets import write_table
 from retifuse.training.experiment import Setup
 from retifuse.training.preparation import Prepared
 from retifuse.training.run import METRICS_FILE, RECIPE_FILE, Run
 from retifuse.training.stages import History
 from retifuse.training.validation import Validation
-
-_BY_FOLD = {
-    "missed_share": "Missed share",
-    "cleared_share": "Cleared share",
-    "accuracy": "Accuracy",
-    "macro_auc": "Macro ROC AUC",
-}
 
 
 def report_run(
@@ -42,7 +34,7 @@ def report_run(
             name: scored.only(np.flatnonzero(names == name).tolist()).metrics()
             for name in folds.names.tolist()
         }
-        report.add_table("folds", _fold_rows(metrics["folds"]))
+        report.add_table("folds", fold_rows(metrics["folds"]))
         history = [record for record in history if record["fold"] == history[0]["fold"]]
     if not setup.prepared.data.bags:
         splits = setup.prepared.record.splits
@@ -64,34 +56,6 @@ def report_run(
         folds=fold_table(metrics["folds"]) if folds else [],
         **split_sizes(setup.prepared),
     )
-
-
-def fold_table(by_fold: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
-    """A heading, a row for each fold, and the folds' mean and standard deviation."""
-    values = {
-        key: [one[key] for one in by_fold.values() if one[key] is not None] for key in _BY_FOLD
-    }
-    keys = [key for key in _BY_FOLD if values[key]]
-    rows = [
-        [name, str(one["n"]), *(with_interval(one[key], one["intervals"][key]) for key in keys)]
-        for name, one in by_fold.items()
-    ]
-    means = [
-        f"{np.mean(own):.3f} (SD {np.std(own, ddof=1):.3f})" if len(own := values[key]) > 1 else ""
-        for key in keys
-    ]
-    return [["Fold", "n", *(_BY_FOLD[key] for key in keys)], *rows, ["Mean", "", *means]]
-
-
-def _fold_rows(by_fold: Mapping[str, Mapping[str, Any]]) -> list[dict[str, object]]:
-    return [
-        {"fold": fold, "task": task, "n": own["n"], "metric": key, "value": own[key]}
-        | dict(zip(("low", "high"), bounds or (None, None), strict=True))
-        for fold, metrics in by_fold.items()
-        for task, own in [("", metrics), *list(metrics["tasks"].items())[1:]]
-        for key, bounds in own["intervals"].items()
-        if key in own and not isinstance(bounds, dict)
-    ]
 
 
 def split_sizes(prepared: Prepared) -> dict[str, Any]:
