@@ -208,6 +208,19 @@ def names_another_finding(heading: str) -> bool:
     return bool(_OTHER_DISEASE.search(heading.casefold())) or "quality" in heading.casefold()
 
 
+def names_health(heading: str) -> bool:
+    """Whether a yes under this heading is the good answer, as under `healthy` or `No DR`."""
+    key = name_key(heading).removeprefix("is_")
+    if absent := re.fullmatch(r"(?:no|non|not|without)_(?!of_)(.+)|(.+)_free", key):
+        finding = absent[1] or absent[2]
+        return finding in ("disease", "referable") or names_a_disease(finding)
+    return key in (*_HEALTHY, "gradable", "gradeable")
+
+
+def says_absent(label: str) -> bool:
+    return yes_or_no(label) == ABSENT or name_key(label) in ("none", "nil")
+
+
 def names_oedema(task_name: str) -> bool:
     return bool(re.search(r"edema|maculopathy|(?<![a-z])(dme|dmo|csme)", task_name.casefold()))
 

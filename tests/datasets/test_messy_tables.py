@@ -246,16 +246,19 @@ def test_dates_in_any_form(read, form):
 def test_the_order_of_day_and_month_is_never_guessed(read, caplog):
     rows = [("a", 0, "P1", "01/02/2024"), ("b", 0, "P1", "02/01/2024")]
     with pytest.raises(RetifuseError, match="row 2: the date '01/02/2024' does not show"):
-        read("image,label,patient,date", rows)
+        read("image,label,patient,date", rows, date="date")
+    with pytest.raises(RetifuseError, match="row 2: the date '01/02/2024' does not show"):
+        read("image,label,patient,date", rows, label="none")  # as `predict` reads it
+    assert [row.date for row in read("image,label,patient,date", rows)] == ["", ""]
+    assert "The dates are not used" in caplog.text
     assert read("image,label,patient,date (dd/mm/yyyy)", rows)[0].date == "20240201"
     assert read("image,label,patient,date (MM/DD/YY)", rows)[0].date == "20240102"
     assert read("image,label,patient,date", rows, date="none")[0].date == ""
     assert read("image,label,patient,date", rows[:1])[0].date == ""
     assert "The dates are not used" in caplog.text
     with pytest.raises(RetifuseError, match="row 3: the date '02/30/2024' is no day"):
-        read(
-            "image,label,patient,date", [("a", 0, "P1", "2024-01-31"), ("b", 0, "P1", "02/30/2024")]
-        )
+        rows = [("a", 0, "P1", "2024-01-31"), ("b", 0, "P1", "02/30/2024")]
+        read("image,label,patient,date", rows, date="date")
 
 
 def test_a_spreadsheets_number_for_a_day(read):

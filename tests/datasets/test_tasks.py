@@ -241,3 +241,35 @@ def test_an_error_leads_with_its_remedy_and_counts_a_wrong_name_once(table):
         "  labels.csv row 3, 4, 5 and 95 more: the split is 'holdout'",
     ]
     labelled(path, split="none").require_sound()
+
+
+@pytest.mark.parametrize("heading", ["healthy", "No DR", "is_normal", "glaucoma_free"])
+@pytest.mark.parametrize(("no", "yes"), [("0", "1"), ("false", "true"), ("No", "Yes")])
+def test_yes_is_normal_under_a_heading_that_names_health(table, heading, no, yes):
+    data = table(f"label,{heading}", [("DME", no), ("NORMAL", yes)])
+    for label in (heading, ["label", heading]):
+        task = labelled(data, label=label).tasks[-1]
+        assert (task.normal, task.referred) == ((yes,), (no,))
+
+
+@pytest.mark.parametrize("absent", ["none", "No", "negative", "0"])
+def test_the_absence_of_a_further_finding_is_its_normal_class(table, absent):
+    data = table("label,cup", [("DME", "suspect"), ("NORMAL", absent), ("DME", "large")])
+    task = labelled(data, label=["label", "cup"]).tasks[1]
+    assert (task.normal, task.referred) == ((absent,), ("large", "suspect"))
+
+
+def test_a_task_that_keeps_every_eye_from_being_cleared_is_named(table, caplog):
+    labelled(table("label,cup", [("DME", "a"), ("NORMAL", "b")]), label=["label", "cup"])
+    assert "'cup' has no normal class" in caplog.text
+
+
+def test_a_grade_that_counts_as_absent_is_named(table, caplog):
+    labelled(table("dr,dme", [(0, 0), (2, 1), (4, 2)]), specs=RECIPE)
+    assert "1 counts as absent and 2 as present" in caplog.text
+
+
+def test_ditto_marks_are_filled_down_in_a_further_task(table):
+    rows = [("DME", "yes"), ("DME", "ditto"), ("DME", "ditto"), ("NORMAL", "no")]
+    dataset = labelled(table("label,dme", rows), label=["label", "dme"])
+    assert column(dataset, "dme") == ["true", "true", "true", "false"]

@@ -132,3 +132,29 @@ def test_a_patient_seen_in_one_eye_says_so():
 def test_a_doubtful_finding_does_not_hide_a_sure_one():
     rows = [sure(OCT, "DME", patient="7"), sure(OCT, "CNV", patient="7", flags=("poor",))]
     assert "other pictures show DME" in sum_up(rows, "patient")[0].reason
+
+
+def test_an_eye_that_the_latest_visit_lacks_is_not_cleared():
+    rows = [graded(0, "left", "20220301"), graded(0, "right", "20220301")]
+    left, right = sum_up([*rows, graded(0, "left", "20260301")], "eye")
+    assert (left.action, right.action, right.date) == ("clear", "review", "2022-03-01")
+    assert "latest visit" in right.reason
+    assert sum_up([graded(3, "right", "20200301"), rows[0]], "eye")[0].action == "refer"
+
+
+def test_an_earlier_referral_is_named():
+    rows = [graded(3, "left", "20220301"), *(graded(0, e, "20260301") for e in ("left", "right"))]
+    assert "referred on 2022-03-01" in sum_up(rows, "patient")[0].reason
+
+
+def test_a_picture_of_an_unknown_eye_does_not_stand_in_for_the_missing_one():
+    (row,) = sum_up([graded(0, "left"), graded(1, "")], "patient")
+    assert (row.action, "left eye only" in row.reason) == ("review", True)
+
+
+def test_risks_that_round_to_one():
+    rows = [
+        row_of(OCT, probabilities, patient="7")
+        for probabilities in ((1, 0, 0, 0), (0, 0.6000000000000002, 0.4, 0))
+    ]
+    assert sum_up(rows, "patient")[0].label == "CNV"

@@ -5,8 +5,8 @@ import sys
 from itertools import islice
 
 import pytest
-from device_files import write_series
-from drawing import OCT_CLASSES, bscan, save
+from device_files import write_series, write_xml
+from drawing import OCT_CLASSES, bscan, save, write_table
 from servers import wait_for
 
 import retifuse
@@ -154,3 +154,37 @@ def test_ray_gives_the_rows_of_one_process(oct_run, scans, tmp_path):
         assert subprocess.call(command, cwd=tmp_path, timeout=240) == 1
     assert rows_of(tmp_path / "ray.jsonl") == rows_of(tmp_path / "one.jsonl")
     assert [row["frame"] for row in rows_of(tmp_path / "ray.jsonl")].count("all") == 3
+
+
+def test_an_array_never_gets_the_row_of_an_earlier_one(oct_run, tmp_path, monkeypatch):
+    output, whole = tmp_path / "out.jsonl", Predictor.predict_cases
+
+    def cut_short(self, sources):
+        yield from islice(whole(self, sources), 1)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictor, "predict_cases", cut_short)
+        with pytest.raises(KeyboardInterrupt):
+            retifuse.predict(2 * [bscan(1, "NORMAL")], output, models=[oct_run])
+    retifuse.predict(2 * [bscan(1, "CNV")], output, models=[oct_run])
+    assert [row["label"] for row in rows_of(output)] == ["CNV", "CNV"]
+
+
+def test_a_path_that_does_not_match_the_name_pattern_has_no_patient(oct_model, tmp_path):
+    for name in ("Ann/visit_1.png", "Bo/1_left.png"):
+        save(tmp_path / name, bscan(1))
+    table = write_table(tmp_path / "list.csv", "image", [["Ann/visit_1.png"], ["Bo/1_left.png"]])
+    for inputs in (tmp_path, table):
+        rows = oct_model.predict(inputs, name_pattern="{patient}/visit_*")
+        assert [(row.patient, row.eye) for row in rows] == [("Ann", ""), ("", "left")]
+
+
+def test_a_tables_eye_does_not_relabel_a_file_that_holds_both(oct_model, tmp_path):
+    series = [("L", "Section", [bscan(1)]), ("R", "Section", [bscan(2, "CNV")])]
+    write_xml(tmp_path / "export", series)
+    (export,) = (tmp_path / "export").glob("*.xml")
+    rows = oct_model.predict(
+        write_table(tmp_path / "list.csv", "image,patient,eye", [(export, "P1", "left")])
+    )
+    assert [(row.patient, row.eye) for row in rows] == [("P1", "left"), ("P1", "right")]

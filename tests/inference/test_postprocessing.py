@@ -4,7 +4,7 @@ from drawn_rows import DR, LIMITS, OCT, row_of, sure
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retifuse.inference.postprocessing import decide_action
+from retifuse.inference.postprocessing import decide_action, task_result, with_results
 from retifuse.presets import task_for
 from retifuse.tasks import Thresholds
 
@@ -86,3 +86,21 @@ def test_a_doubt_about_the_picture_outweighs_any_confidence(label, action):
 def test_the_stage_follows_the_label(grades):
     row = row_of(DR, grades)
     assert row.stage == (row.label if row.label in ("NO_DR", "PDR") else "NPDR")
+
+
+def test_a_task_without_a_normal_class_lets_no_other_task_clear():
+    unknown = task_for(["AMD", "DR"])
+    assert row_of(unknown, (0.01, 0.99), other=0.9).action == "refer"
+    row = row_of(unknown, (0.01, 0.99), other=0.01)
+    assert (row.action, row.reason) == ("review", "the task 'label' has no normal class")
+    healthy = sure(DR, "NO_DR")
+    for normal, action in (((), "review"), (unknown.classes, "clear")):
+        further = task_result(unknown.model_copy(update={"normal": normal}), np.array([0.1, 0.9]))
+        assert with_results(healthy, [healthy.main, further]).action == action
+
+
+def test_a_normal_label_is_never_sure_if_the_picture_is_referred():
+    task = OCT.model_copy(update={"thresholds": Thresholds(referable=0.2)})
+    row = row_of(task, (0.1, 0.1, 0.1, 0.7))
+    assert (row.label, row.action, row.status) == ("NORMAL", "refer", "uncertain")
+    assert "p = 0.30" in row.reason

@@ -92,3 +92,9 @@ def test_without_a_normal_class_there_is_no_action(labels, status):
     task = task_for(["A", "B"])
     row = summarise_volume([sure(task, name, frame=at) for at, name in enumerate(labels, 1)])
     assert (row.label, row.status, row.action) == ("A", status, None)
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_sure_findings_side_by_side_or_on_a_fiftieth_of_the_slices_are_not_cleared(count):
+    for places in ((9, 10), range(0, count, 50)):
+        assert summary_of(count, dict.fromkeys(places, "DME")).action in ("review", "refer")

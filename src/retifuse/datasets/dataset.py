@@ -42,6 +42,7 @@ class Case:
     source: str = ""  # the data set
     others: tuple[str, ...] = ()  # the cells of the further columns that were asked for
     stand_in: str = ""  # for the patient id, if neither table nor file has one
+    has_name_pattern: bool = False  # so the common forms of a path must give no patient
     row: str = ""  # where a table lists it, as in "labels.csv row 12"
 
     @property
@@ -57,17 +58,16 @@ class Case:
 
     def identity(self) -> dict[str, Any]:
         """The fields that a prediction needs, for JSON."""
-        names = ("name", "frame", "patient", "issuer", "eye", "date", "born")
+        names = "name frame patient issuer eye date born stand_in has_name_pattern".split()
         return {name: getattr(self, name) for name in names}
 
     def with_identity(self, scan: Scan) -> Self:
         """What the user said comes first, then the file's header, then its path."""
         named = identify(self.name)
+        in_path = "" if self.has_name_pattern else named.patient
         return replace(
             self,
-            patient=self.patient
-            or (scan.patient if scan.has_header else named.patient)
-            or self.stand_in,
+            patient=self.patient or (scan.patient if scan.has_header else in_path) or self.stand_in,
             issuer=self.issuer or ("" if self.patient else scan.issuer),
             eye=self.eye or scan.eye or named.eye,
             date=self.date or scan.date or named.date,

@@ -86,6 +86,13 @@ def derive_tasks(
             if len(labels_of(dataset, task.name)) < 2 and spec.optional:
                 continue
         tasks.append(task)
+    for task in classification_tasks(tasks):
+        if not task.normal and any(other.is_screening for other in tasks):
+            log.warning(
+                "The task %r has no normal class, so no eye can be cleared. In a recipe's "
+                "[[tasks]], list the classes that need no referral as `normal`.",
+                task.name,
+            )
     problems = [*dataset.problems, *_empty_classes(dataset, tasks)]
     return replace(dataset, tasks=tuple(tasks), problems=problems)
 
@@ -114,8 +121,8 @@ def _with_main_task(
     if dr_scale and not class_map.keeps_own_grades:
         found = presets.dr_task(own, dataset.label_heading, dr_scale)
         found = presets.dr_scale(own, dr_scale) if dataset.graded and not mapped else found
-    counts_from_healthy = presets.names_a_disease(dataset.label_heading) and not mapped
-    found = found or _task_of(own, counts, counts_from_healthy=counts_from_healthy)
+    heading = "" if mapped else dataset.label_heading
+    found = found or _task_of(own, counts, heading, is_finding=presets.names_a_disease(heading))
     task = _as_specified(spec, found)
     fits = all(presets.match_class(one, task) for one in own) and (found.preset or not task.preset)
     if spec.optional and not fits:  # another scale than the base model's
@@ -136,29 +143,37 @@ def _further_task(
 ) -> Task:
     labels = {label for label in counts if not presets.is_ungradable(label)}
     labels -= _combined_labels(counts)
-    found: Task | None = presets.binary_task(spec.name)
-    if not all(presets.match_class(label, presets.binary_task(spec.name)) for label in labels):
-        heading = spec.column or spec.name
-        is_dr = presets.names_dr(heading) or any(map(presets.names_dr, labels))
-        found = presets.dr_task(labels, heading, dr_scale) if dr_scale and is_dr else None
-    task = _as_specified(spec, found or _task_of(labels, counts, counts_from_healthy=True))
+    heading, binary, found = spec.column or spec.name, presets.binary_task(spec.name), None
+    if all(presets.match_class(label, binary) for label in labels):
+        found = None if presets.names_health(heading) else binary
+    elif dr_scale and (presets.names_dr(heading) or any(map(presets.names_dr, labels))):
+        found = presets.dr_task(labels, heading, dr_scale)
+    task = _as_specified(spec, found or _task_of(labels, counts, heading, is_finding=True))
     is_taken = name_key(task.name) in ROW_COLUMNS or task.name in earlier[0].classes
     name = f"{task.name}_label" if is_taken else task.name
-    return task.model_copy(update={"name": name, "column": spec.column or spec.name})
+    return task.model_copy(update={"name": name, "column": heading})
 
 
-def _task_of(labels: Collection[str], counts: Counter[str], *, counts_from_healthy: bool) -> Task:
-    """On a scale of numbers from 0, every finding is referred: that errs on the safe side."""
+def _task_of(
+    labels: Collection[str], counts: Counter[str], heading: str, *, is_finding: bool
+) -> Task:
+    """Of a finding, every class but its absence is referred: that errs on the safe side."""
     classes = _classes_of(labels, counts)
-    if counts_from_healthy and len(classes) > 1 and classes != BINARY_CLASSES:
-        scale = []
-        if "0" in classes and all(map(str.isdecimal, classes)):
-            scale = sorted(classes, key=int)
-        elif sorted(presets.yes_or_no(name) or "" for name in classes) == list(BINARY_CLASSES):
-            scale = sorted(classes, key=lambda name: presets.yes_or_no(name) or "")
-        if scale:
-            return presets.task_for(scale).with_order(scale)
-    return presets.task_for(presets.stated_order(classes) or classes)
+    answers = {presets.yes_or_no(name): name for name in classes}
+    if len(classes) == 2 and answers.keys() == set(BINARY_CLASSES):
+        no, yes = (answers[name] for name in BINARY_CLASSES)
+        if presets.names_health(heading):
+            return presets.task_for((yes, no)).with_order((yes, no))
+        if is_finding and classes != BINARY_CLASSES:
+            return presets.task_for((no, yes)).with_order((no, yes))
+    if is_finding and len(classes) > 1 and "0" in classes and all(map(str.isdecimal, classes)):
+        scale = sorted(classes, key=int)
+        return presets.task_for(scale).with_order(scale)
+    task = presets.task_for(presets.stated_order(classes) or classes)
+    if is_finding and not task.normal and (absent := tuple(filter(presets.says_absent, classes))):
+        referred = tuple(name for name in task.classes if name not in absent)
+        return task.model_copy(update={"normal": absent, "referred": referred})
+    return task
 
 
 def _as_specified(spec: TaskSpec, found: Task) -> Task:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from retifuse import presets
 from retifuse.datasets.dataset import Case, Dataset, Problem, list_some
 from retifuse.errors import RetifuseError
+from retifuse.progress import log
 from retifuse.tasks import ABSENT, NOT_ASSESSED, PRESENT, Task, TaskSpec, name_key
 
 LEFT_OUT = ""
@@ -140,4 +141,15 @@ def with_scale_as_binary(dataset: Dataset, task: Task | TaskSpec) -> Dataset:
         return replace(case, targets={**case.targets, task.name: label})
 
     cases, missing = (list(map(converted, own)) for own in (dataset.cases, dataset.missing))
+    pairs = zip(dataset.cases, cases, strict=True)
+    absent = {old.targets[task.name] for old, new in pairs if new.targets.get(task.name) == ABSENT}
+    if graded := sorted(label for label in absent if not presets.says_absent(label)):
+        log.warning(
+            "%s: for the task %r, %s counts as absent and %s as present. If your scale differs, "
+            "write yes and no.",
+            dataset.source,
+            task.name,
+            list_some(graded),
+            ", ".join(task.positive),
+        )
     return replace(dataset, cases=cases, missing=missing)

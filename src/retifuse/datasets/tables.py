@@ -71,7 +71,7 @@ def read_table(table: Table, columns: WantedColumns) -> LabelTable:
             found.header[places[role]] if role in places else "" for role in ("label", "date")
         )
     rows = _with_eyes(table, rows) if "" in found.by_eye else _of_both_eyes(rows)
-    return LabelTable(_with_dates(table, rows, date_heading), found.header, label_heading)
+    return LabelTable(_with_dates(table, rows, date_heading, columns), found.header, label_heading)
 
 
 def _other_column(table: Table, header: list[str], heading: str) -> int:
@@ -99,8 +99,11 @@ def _with_eyes(table: Table, rows: list[Row]) -> list[Row]:
     return [row if row.eye == eyes[row.eye] else replace(row, eye=eyes[row.eye]) for row in rows]
 
 
-def _with_dates(table: Table, rows: list[Row], heading: str) -> list[Row]:
-    """Unclear dates stop the work only if they would have to tell a patient's visits apart."""
+def _with_dates(table: Table, rows: list[Row], heading: str, columns: WantedColumns) -> list[Row]:
+    """Unclear dates stop the work only if they must tell a patient's visits apart.
+
+    That is in a table to predict from, or in a column that the user has named.
+    """
     if not heading:
         return rows
     dated = [row for row in rows if parse_patient(row.date) and not NO_VALUE.fullmatch(row.date)]
@@ -114,7 +117,7 @@ def _with_dates(table: Table, rows: list[Row], heading: str) -> list[Row]:
         )
         visits = {(patient_key(r.patient or identify(r.image).patient), r.date) for r in dated}
         patients = [patient for patient, _ in visits if patient]
-        if len(set(patients)) < len(patients):
+        if (columns.date or columns.label == NONE) and len(set(patients)) < len(patients):
             raise RetifuseError(message) from error
         log.warning("%s The dates are not used.", message)
         dates = {}
@@ -165,6 +168,7 @@ def _rows(
     further: Sequence[int],
 ) -> Iterator[Row]:
     above: dict[str, str] = {}
+    cells: dict[str, str] = {}
     for number, line in enumerate(body, first):
         if not line:
             continue
@@ -173,7 +177,8 @@ def _rows(
         if any(values.values()):
             dittos = [role for role in above if _is_ditto(role, values[role])]
             above = values | {role: above[role] for role in dittos}
-            cells = {target: _cell(line, at) for target, at in targets.items()}
+            own = {target: _cell(line, at) for target, at in targets.items()}
+            cells = own | {key: cell for key, cell in cells.items() if _DITTO.fullmatch(own[key])}
             assessed = {
                 target: cell for target, cell in cells.items() if not NO_VALUE.fullmatch(cell)
             }

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -33,15 +33,39 @@ def sum_up(rows: Iterable[Prediction], by: Unit) -> Predictions:
     if by == "image":
         return Predictions(rows)
     pictures = [row for row in rows if row.role != "slice"]
-    return Predictions(worst_of(unit, by) for unit in units(pictures, by))
+    return Predictions(summary for summary, _ in summaries(pictures, by))
 
 
 def has_unit(patient: str, eye: str, by: Unit) -> bool:
     return bool(patient and (eye or by != "eye"))
 
 
+def summaries(
+    rows: Sequence[Prediction], by: Unit
+) -> Iterator[tuple[Prediction, list[Prediction]]]:
+    """The answer for each eye, visit or patient, with the rows that it rests on."""
+    current = {id(row) for unit in units(rows, "patient") for row in unit} if by == "eye" else ()
+    for *earlier, latest in _histories(rows, by):
+        if by == "visit":
+            yield from ((worst_of(visit, by), visit) for visit in earlier)
+        summary = worst_of(latest, by)
+        action, notes = summary.action, [summary.reason]
+        if by == "eye" and summary.label and not any(id(row) in current for row in latest):
+            action = decide_action([action], is_in_doubt=True)
+            notes.append("this eye has no picture from the patient's latest visit")
+        referred = [row.date for visit in earlier for row in visit if row.action == "refer"]
+        if referred and action != "refer":
+            notes.append(f"referred on {max(referred)}")
+        yield replace(summary, action=action, reason="; ".join(filter(None, notes))), latest
+
+
 def units(rows: Sequence[Prediction], by: Unit) -> list[list[Prediction]]:
-    """The rows that decide each eye, visit or patient. One id under two issuers is two people's."""
+    """The rows that decide each eye, visit or patient."""
+    return [visit for own in _histories(rows, by) for visit in own[0 if by == "visit" else -1 :]]
+
+
+def _histories(rows: Sequence[Prediction], by: Unit) -> list[list[list[Prediction]]]:
+    """The visits of each eye or patient, by modality. One id under two issuers is two people's."""
     issuers = defaultdict[str, set[str]](set)
     for row in rows:
         issuers[patient_key(row.patient)] |= {row.case.issuer} - {""}
@@ -51,17 +75,18 @@ def units(rows: Sequence[Prediction], by: Unit) -> list[list[Prediction]]:
         key = patient, row.case.issuer * (len(issuers[patient]) > 1), row.eye * (by == "eye")
         found[key if has_unit(row.patient, row.eye, by) else at].append(row)
     # A file that could not be read may be of either modality.
-    by_modality = [
-        [row for row in unit if row.modality in (modality, None)]
+    return [
+        _visits([row for row in unit if row.modality in (modality, None)])
         for unit in found.values()
         for modality in sorted({row.modality or "" for row in unit} - {""}) or [""]
     ]
-    return [visit for unit in by_modality for visit in _visits(unit)[0 if by == "visit" else -1 :]]
 
 
 def _visits(rows: Sequence[Prediction]) -> list[list[Prediction]]:
     """The earliest first. Rows without a date, and all those of a doubtful id, join the latest."""
-    days = [None if _sign_of_several_people(rows) else _day(row) for row in rows]
+    if _sign_of_several_people(rows):
+        return [list(rows)]
+    days = list(map(_day, rows))
     last_days: dict[int | None, int] = {}
     latest = last = max(filter(None, days), default=0)
     for day in sorted(filter(None, days), reverse=True):
@@ -94,13 +119,16 @@ def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
     several = _sign_of_several_people(rows)
     if several:
         doubts.append(f"{several}, so this id may be several people's")
-    lacks_an_eye = by != "eye" and bool(worst.eye) and all(row.eye == worst.eye for row in graded)
+    eyes = {row.eye for row in graded} - {""}
+    lacks_an_eye = by != "eye" and len(eyes) == 1
     action = decide_action(
         (row.action for row in (*graded, *gaps)), is_in_doubt=lacks_an_eye or bool(several)
     )
     origin = [f"worst of {len(rows)} pictures"] * (len(rows) > 1)
-    if worst.eye and (origin or lacks_an_eye):
-        origin.append(f"{worst.eye} eye" + " only" * lacks_an_eye)
+    if lacks_an_eye:
+        origin.append(f"{eyes.pop()} eye only")
+    elif worst.eye and origin:
+        origin.append(f"{worst.eye} eye")
     causes = [f"{row.file}: {row.reason}" for row in graded if row.action == action != worst.action]
     notes = [worst.reason, *([] if doubts else causes[:1])]
     referable = worst.referable if worst.referable is None else any(r.referable for r in graded)

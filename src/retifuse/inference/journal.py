@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain, tee
 from pathlib import Path
 from typing import Any, BinaryIO
+from uuid import uuid4
 
 from retifuse.images.scan import Modality
 from retifuse.inference.predictions import Prediction, from_json
@@ -54,9 +55,11 @@ def resumed(
 
 def _stamp(job: str, source: Named) -> list[object]:
     case, path = source
-    stamp: list[object] = [job, case.name, case.patient, case.eye, case.date]
-    with suppress(OSError):
-        status = os.stat(str(path))
+    if not isinstance(path, str | os.PathLike):  # nothing shows that an array is the same again
+        return [uuid4().hex]
+    stamp: list[object] = [job, case.identity()]
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
         stamp += [status.st_size, status.st_mtime_ns]
     return stamp
 

@@ -72,12 +72,16 @@ def with_results(row: Prediction, results: Sequence[TaskResult]) -> Prediction:
         referable = main.finding == "refer"
         if referable != (label in task.referred):
             doubts.append(f"the grade is {label}, yet referable disease has p = {main.risk:.2f}")
+    elif main.finding == "refer" and label not in task.referred:
+        doubts.append(f"the label is {label}, yet disease has p = {main.risk:.2f}")
     found = [
         f"{finding_name(one)} is found (p = {one.risk:.2f})"
         for one in further
         if one.finding == "refer"
     ]
-    action = decide_action((one.finding for one in results), is_in_doubt=bool(row.flags))
+    # Any label of a task without a normal class may be a disease.
+    unknown = [one for one in results if not one.task.normal]
+    action = decide_action((one.finding for one in results), is_in_doubt=bool(row.flags or unknown))
     # Another disease leaves a referable grade standing, but no other label.
     is_sure = not doubts and (referable or not found)
     open_findings = [
@@ -85,6 +89,8 @@ def with_results(row: Prediction, results: Sequence[TaskResult]) -> Prediction:
         for one in results
         if one.finding == action == "review"
     ]
+    if action == "review":
+        open_findings += [f"the task {one.task.name!r} has no normal class" for one in unknown]
     return replace(
         row,
         results={one.task.name: one for one in results},

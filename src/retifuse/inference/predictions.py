@@ -28,7 +28,7 @@ class TaskResult:
     @property
     def risk(self) -> float:
         """The probability of any class to refer."""
-        return sum(self.probabilities[name] for name in self.task.referred)
+        return min(1.0, sum(self.probabilities[name] for name in self.task.referred))
 
     @property
     def finding(self) -> Action | None:

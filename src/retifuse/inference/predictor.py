@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from threading import Lock
+from typing import Any
 
 from retifuse.datasets.dataset import Case
 from retifuse.errors import RejectedImageError, RetifuseError, UnreadableImageError
 from retifuse.files import StrPath
 from retifuse.images.composite import is_photograph
+from retifuse.images.names import PathIdentity
 from retifuse.images.reader import Source, read_identity, read_scans
 from retifuse.images.scan import Modality, Pixels, Scan
 from retifuse.inference.postprocessing import needs_network, postprocess
@@ -112,6 +114,10 @@ class Predictor:
     def _prepare(self, case: Case, scans: list[Scan], *, keep_frames: bool = False) -> _File:
         """Frames are numbered through the whole file."""
         is_numbered = sum(len(scan.frames) for scan in scans) > 1
+        for name in PathIdentity._fields:  # a table's one value cannot hold for series that differ
+            if len({getattr(scan, name) for scan in scans} - {""}) > 1:
+                unknown: dict[str, Any] = {name: ""}
+                case = replace(case, **unknown)
         file, number = [], 1
         for scan in scans:
             row = _new_row(case, scan)

@@ -64,11 +64,9 @@ class Sources:
                 yield part
 
     def _case(self, path: str) -> Case:
-        return (
-            Case(name=path, **identify(path, self._pattern)._asdict())
-            if self._pattern
-            else Case(name=path)
-        )
+        if not self._pattern:
+            return Case(name=path)
+        return Case(name=path, has_name_pattern=True, **identify(path, self._pattern)._asdict())
 
     def _add(self, part: Named | bytes, count: int) -> None:
         self._parts.append(part)
@@ -90,7 +88,9 @@ class Sources:
         for case in listed_cases(table):
             named = self._case(case.name)
             known = {key: getattr(case, key) or getattr(named, key) for key in PathIdentity._fields}
-            self._add((replace(case, **known), case.name), 1)
+            self._add(
+                (replace(case, has_name_pattern=named.has_name_pattern, **known), case.name), 1
+            )
 
     def _add_folder(self, folder: Path) -> None:
         found = Found()

@@ -96,7 +96,8 @@ class _Volume:
         slices = self._slices
         if obstacle := self._weigh_doubts([one.action not in ("clear", None) for one in slices]):
             return obstacle
-        if _sustained(list(map(_is_sure_finding, slices)), self._finding_width - 1):
+        sure = list(map(_is_sure_finding, slices))
+        if _sustained(sure, 2) or sum(sure) >= self._finding_width - 1:
             return "a sure finding is too narrow to refer, and is not cleared"
         is_named = [bool(one.main and one.label in one.main.task.referred) for one in slices]
         found = fmean(one.action == "refer" for one in slices)
@@ -142,10 +143,8 @@ class _Volume:
         return TaskResult(task, label, means), is_sure, notes
 
     def doubts(self, label: str, *, is_referred: bool) -> list[str]:
-        slices, notes = (
-            self._slices,
-            [f"{self._missing} missing from the series"] * bool(self._missing),
-        )
+        slices = self._slices
+        notes = [f"{self._missing} missing from the series"] if self._missing else []
         if unjudged := [one for one in slices if one.label is None]:
             notes.append(f"{self.name(unjudged)} could not be judged")
         if unsure := [
