@@ -10,7 +10,7 @@ import numpy as np
 from retifuse.arrays import Indices
 from retifuse.datasets.groups import count_patients
 from retifuse.errors import RetifuseError
-from retifuse.inference.aggregation import Unit, units, worst_of
+from retifuse.inference.aggregation import Unit, summaries
 from retifuse.inference.predictions import Prediction, columns_for
 from retifuse.inference.series import join_series
 from retifuse.scoring.intervals import Estimate, estimate_all, with_intervals
@@ -55,14 +55,14 @@ class ScoredRows:
         for at, own in join_series((at, [row]) for at, row in enumerate(self.rows)):
             pictures.append(self._with_worst_truth(own[-1], own))  # a series counts by its summary
             group_of[id(pictures[-1])] = self.groups[at]
-        rows, pixels, parts = [], {}, units(pictures, by)
-        for part in parts:
-            rows.append(worst := self._with_worst_truth(worst_of(part, by), part))
+        rows, pixels, parts = [], {}, list(summaries(pictures, by))
+        for summary, part in parts:
+            rows.append(worst := self._with_worst_truth(summary, part))
             pixels[worst.file] = pooled = dict[str, Indices]()
             for row in part:
                 for name, counts in self.pixels.get(row.file, {}).items():
                     pooled[name] = pooled.get(name, 0) + counts
-        groups = np.array([group_of[id(part[0])] for part in parts])
+        groups = np.array([group_of[id(part[0])] for _, part in parts])
         return replace(self, rows=rows, groups=groups, pixels=pixels)
 
     def _with_worst_truth(self, row: Prediction, rows: Sequence[Prediction]) -> Prediction:
