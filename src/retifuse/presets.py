@@ -36,7 +36,7 @@ OEDEMA, DRUSEN = "DME", "DRUSEN"
 OTHER_DISEASE = "other_disease"
 UNGRADABLE = "UNGRADABLE"
 
-_HEALTHY = ("normal", "no_dr", "no_dme", "healthy", "control", "no_disease")
+_HEALTHY = ("normal", "healthy", "control", "no_disease", "no_dr", "no_dme")  # the surest first
 _YES_OR_NO = {
     **dict.fromkeys("0 false no n absent negative neg m0".split(), ABSENT),
     **dict.fromkeys("1 true yes y present positive pos m1".split(), PRESENT),
@@ -95,7 +95,9 @@ def task_for(classes: Sequence[str], name: str = "label") -> Task:
             return _part_of(scale, classes)
     if classes == BINARY_CLASSES:
         return binary_task(name)
-    normal = tuple(one for one in classes if name_key(one) in _HEALTHY)[:1]
+    normal = tuple(one for key in _HEALTHY for one in classes if name_key(one) == key)[:1]
+    if len(classes) == 2 and not normal:
+        normal = tuple(filter(_denies_disease, classes))[:1]
     is_oct = set(classes) <= set(OCT_CLASSES.classes)
     task = Task(
         name=name,
@@ -211,10 +213,16 @@ def names_another_finding(heading: str) -> bool:
 def names_health(heading: str) -> bool:
     """Whether a yes under this heading is the good answer, as under `healthy` or `No DR`."""
     key = name_key(heading).removeprefix("is_")
-    if absent := re.fullmatch(r"(?:no|non|not|without)_(?!of_)(.+)|(.+)_free", key):
-        finding = absent[1] or absent[2]
-        return finding in ("disease", "referable") or names_a_disease(finding)
-    return key in (*_HEALTHY, "gradable", "gradeable")
+    return key in (*_HEALTHY, "gradable", "gradeable") or _denies_disease(key)
+
+
+def _denies_disease(name: str) -> bool:
+    """As `No glaucoma` and `non-referable` do. `Non-proliferative DR` does not."""
+    key = name_key(name)
+    if re.fullmatch(r"no[nt]?_?referable(_dr)?|disease_free", key):
+        return True
+    denied = re.fullmatch(r"(?:no|without)_(?!of_)(.+)|(.+)_free", key)
+    return bool(denied and names_a_disease(denied[1] or denied[2]))
 
 
 def says_absent(label: str) -> bool:

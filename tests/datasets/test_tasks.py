@@ -273,3 +273,23 @@ def test_ditto_marks_are_filled_down_in_a_further_task(table):
     rows = [("DME", "yes"), ("DME", "ditto"), ("DME", "ditto"), ("NORMAL", "no")]
     dataset = labelled(table("label,dme", rows), label=["label", "dme"])
     assert column(dataset, "dme") == ["true", "true", "true", "false"]
+
+
+@pytest.mark.parametrize("heading", ["Non-proliferative DR", "non_exudative_amd", "no_of_drusen"])
+def test_a_heading_that_only_begins_like_a_denial_names_a_disease(table, heading):
+    data = table(f"label,{heading}", [("DME", 1), ("NORMAL", 0)])
+    assert labelled(data, label=heading).tasks[0].normal == ("0",)
+    assert labelled(data, label=["label", heading]).tasks[1].normal == ("false",)
+
+
+@pytest.mark.parametrize(
+    ("classes", "normal"),
+    [
+        (("CNV", "NO_DME", "NORMAL"), ("NORMAL",)),
+        (("non-referable", "referable"), ("non-referable",)),
+        (("Glaucoma", "No glaucoma"), ("No glaucoma",)),
+        (("non-proliferative", "proliferative"), ()),
+    ],
+)
+def test_the_normal_class(classes, normal):
+    assert presets.task_for(classes).normal == normal

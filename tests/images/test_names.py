@@ -115,3 +115,11 @@ def test_a_date_is_never_a_patient(day, gap):
 @given(st.text("P017_-./ LRodsé(", max_size=30))
 def test_a_patient_is_always_part_of_the_path(path):
     assert identify(path).patient in path
+
+
+@pytest.mark.parametrize(
+    ("path", "patient"),
+    [("1234/1_OD.jpg", ""), ("1234/02_OD.jpg", ""), ("007/7_OD.jpg", "7"), ("600/10_OD.jpg", "10")],
+)
+def test_a_counter_in_a_patients_folder_is_no_patient(path, patient):
+    assert identify(path)[:2] == (patient, "right")

@@ -6,7 +6,7 @@ from datetime import date
 from typing import NamedTuple
 
 from retifuse.errors import RetifuseError
-from retifuse.images.scan import parse_eye, parse_patient
+from retifuse.images.scan import parse_eye, parse_patient, patient_key
 
 
 class PathIdentity(NamedTuple):
@@ -22,7 +22,7 @@ _FIELDS = {"patient": "[^/]+?", "eye": _EYE, "date": _DATE}
 _EXAMPLE = "Write a pattern such as '{patient}_{eye}' or '{patient}/{date}/{eye}_*'."
 
 _KERMANY = re.compile(r"(?:CNV|DME|DRUSEN|NORMAL)-(\d+)-\d+", re.I)
-_BIOBANK = re.compile(r"(\d+)_(2101[5-8])_\d_\d+(?:[-_].*)?")
+_BIOBANK = re.compile(r"([^\W_]+)_(2101[5-8])_\d_\d+(?:[-_].*)?")
 _BIOBANK_EYES = {"21015": "left", "21016": "right", "21017": "left", "21018": "right"}
 
 # A word of its own, or, if it is spelt out, one that follows a number: `17_R`, `17OD`.
@@ -140,6 +140,8 @@ def _patient(head: str, owner: str) -> str:
     """The id before the eye, or that of the folder where the name holds only details."""
     if _NAMED_ID.fullmatch(owner) and _DETAILS.fullmatch(head):  # in `P7/1_OD`, 1 is a counter
         return owner
+    if len(owner) > 2 and re.fullmatch(r"0*\d", head) and patient_key(head) != patient_key(owner):
+        return ""  # in `1234/1_OD`, either number may be the id
     if _is_id(name := re.sub(rf"(?:{_GAP}+{_PICTURE_WORD})+$", "", head, flags=re.I)):
         return name
     return owner if _DETAILS.fullmatch(head) else ""

@@ -70,7 +70,7 @@ def predict_on_cluster(
     workers = max(1, int(sum(node.get("CPU", 0) for node in nodes)))
     while some := list(islice(items, _FILES_PER_ROUND)):
         tasks = -(-len(some) // _FILES_PER_TASK)
-        answers = ray.data.from_items(some, override_num_blocks=tasks).map_batches(
+        results = ray.data.from_items(some, override_num_blocks=tasks).map_batches(
             _Worker,
             fn_constructor_args=(models,),
             batch_size=None,
@@ -78,5 +78,5 @@ def predict_on_cluster(
             num_gpus=gpu_share(nodes),
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(workers, tasks)),
         )
-        for answer in answers.iter_rows():
-            yield [from_json(row, predictor.tasks) for row in json.loads(answer["rows"])]
+        for result in results.iter_rows():
+            yield [from_json(row, predictor.tasks) for row in json.loads(result["rows"])]

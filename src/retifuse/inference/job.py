@@ -64,10 +64,10 @@ def predict(
             job = [*map(model_version, predictor.folders.values()), str(heatmaps), str(lesions)]
             journal = hidden_beside(path, ".journal")
             files = resumed(
-                journal, "; ".join(job), sources, work.answer, work.mend, predictor.tasks
+                journal, "; ".join(job), sources, work.predict, work.mend, predictor.tasks
             )
         else:
-            files = work.answer(sources)
+            files = work.predict(sources)
 
         def rows() -> Iterator[Prediction]:
             tracked = zip(sources, track(files, "Predicting", len(sources)), strict=True)
@@ -117,7 +117,7 @@ class _Work:
     overlays: OverlayWriter | None
     cluster: Callable[[Iterable[Named]], Files] | None
 
-    def answer(self, sources: Iterable[Named]) -> Files:
+    def predict(self, sources: Iterable[Named]) -> Files:
         if not self.cluster:
             return (self.overlays or self.predictor).predict_cases(sources)
         if not self.overlays:

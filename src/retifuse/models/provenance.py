@@ -55,11 +55,9 @@ class TrainingProvenance:
         seen, split_record = self.further, self.split_record
         if not split_record:
             return seen
+        patients = split_record.patients.tolist()
         for part in ("train", "val"):
-            rows, patients = (
-                np.flatnonzero(split_record.splits == part),
-                split_record.patients.tolist(),
-            )
+            rows = np.flatnonzero(split_record.splits == part)
             seen += SeenImages.of(split_record.hashes, rows, patients, trained=part == "train")
         return seen
 
