@@ -221,7 +221,7 @@ def test_outlines_lie_around_the_lesions(station):
     (polygon,) = np.array(lesions["polygons"]) * (900, 500)
     assert station.case(case)["model"]["lesions"] == {lesions["name"]: 1} == {"Hard exudates": 1}
     assert [*polygon.min(axis=0), *polygon.max(axis=0)] == pytest.approx(
-        [377, 137, 403, 163], abs=5
+        [376, 136, 404, 164], abs=5
     )
 
 

@@ -65,7 +65,8 @@ export function showPanel(one) {
 export function drawHeading(patient = open.patient) {
   open.patient = patient;
   const eye = open.eye && `${capital(open.eye)} eye`;
-  $("who").textContent = joined(patient.id ? `Patient ${patient.id}` : "Patient unknown", eye, open.date);
+  const who = joined(patient.id ? `Patient ${patient.id}` : "Patient unknown", eye);
+  fill($("who"), [who, open.date && " · ", element("span", {}, open.date)]);
   $("name").replaceChildren(path(open.name));
   const button = (one, at) =>
     element(

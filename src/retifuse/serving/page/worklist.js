@@ -101,11 +101,12 @@ function draw() {
 }
 
 function patientItem({ id, issuer, action, reason, cases, more }) {
-  const title = joined("At the latest visit", reason);
+  const mark = Object.assign(badge(action), { title: reason });
+  if (new Set(cases.map(({ date }) => date)).size > 1) mark.prepend("Latest visit: ");
   return element(
     "li",
     {},
-    id && element("h3", {}, element("span", {}, joined(`Patient ${id}`, issuer)), Object.assign(badge(action), { title })),
+    id && element("h3", {}, element("span", {}, joined(`Patient ${id}`, issuer)), mark),
     ...cases.map(caseButton),
     more && element("p", { className: "soft" }, `and ${count(more, "more case")}`),
   );

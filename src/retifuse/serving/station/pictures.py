@@ -26,7 +26,7 @@ from retifuse.serving.station.workspace import Workspace
 
 PREVIEW_SIDE = 1600
 _LAYER_SIDE = 1024
-_OUTLINE_MARGIN = 3  # in pixels of a layer, so that the line does not cover the lesion's edge
+_OUTLINE_MARGIN = 5  # in pixels of a layer, so that the line does not cover the lesion's edge
 _CACHE_BYTES = 200 * 2**20  # besides the two latest files
 
 
