@@ -49,6 +49,7 @@ def all_tasks(data, corpus, work, start):
         "training.small_first": 0.78,
         "training.warmup": 0.04,
         "training.source_weights": SOURCE_WEIGHTS,
+        "trust.missed_share": 0.03,  # so that 5 % may hold at other clinics
     }
     return retifuse.train(
         sets(data, corpus, work),
