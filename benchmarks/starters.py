@@ -33,7 +33,7 @@ def score(model, data, work, split, **options):
     show(name, **counts, **shares(metrics))
     for task, own in metrics["tasks"].items():
         if own["kind"] == "segmentation":
-            for lesion, figures in own.get("per_class", {}).items():
+            for lesion, figures in own["per_class"].items() if own["n"] else ():
                 bounds = own["intervals"]["per_class"][lesion]
                 show(name, task=lesion, n=figures["n"], aupr=with_interval(figures, bounds, "aupr"))
         elif own["n"]:

@@ -20,6 +20,7 @@ def all_tasks(data, corpus, work, start):
         "training.balance": 0,
         "training.warmup": 0.05,
         "trust.missed_share": 0.02,
+        "trust.error_rate": 0.08,  # the public labels often confuse CNV and drusen
     }
     return retifuse.train(
         sets(data, corpus, work), work / "oct", recipe="oct", start_from=start, overrides=overrides

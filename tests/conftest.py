@@ -1,3 +1,4 @@
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import retifuse
 from retifuse.cli.main import main
 from retifuse.progress import log
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # two test processes share the cores
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -33,6 +35,11 @@ batch_size = 8
 learning_rate = 0.003
 flips = ["horizontal"]
 """
+
+
+def pytest_collection_modifyitems(items):
+    """The manual's examples take the longest, so they start first."""
+    items.sort(key=lambda item: item.path.name != "test_docs.py")
 
 
 @pytest.fixture(scope="session")

@@ -33,7 +33,15 @@ def test_a_starter_is_small_and_states_its_terms(name):
 def test_a_healthy_eye_is_cleared_at_any_size_and_either_way_round(starters):
     forms = [PHOTO, PHOTO[:, ::-1], cv2.resize(PHOTO, (600, 500), interpolation=cv2.INTER_AREA)]
     rows = starters.predict(forms)
-    assert {(row.status, row.label, row.referable) for row in rows} == {("ok", "NO_DR", False)}
+    assert {(row.status, row.label, row.action) for row in rows} == {("ok", "NO_DR", "clear")}
+
+
+def test_an_eye_with_part_of_its_field_missing_is_never_cleared(starters):
+    half = PHOTO.shape[1] // 2
+    dark = np.hstack([PHOTO[:, :half] // 20, PHOTO[:, half:]])
+    tiny = cv2.resize(PHOTO, (80, 80), interpolation=cv2.INTER_AREA)
+    rows = starters.predict([dark, PHOTO[:, :half], PHOTO[:, half:], PHOTO[:half], tiny])
+    assert "clear" not in {row.action for row in rows}
 
 
 def test_a_poor_photograph_is_never_a_confident_no_dr(starters):
@@ -69,7 +77,9 @@ def test_your_own_run_comes_before_a_starter_of_its_name(oct_run, tmp_path, monk
     assert retifuse.info("oct").provenance.recipe["name"] == "oct"
     shutil.copytree(oct_run / "model", tmp_path / "oct", dirs_exist_ok=True)
     assert retifuse.info("oct").provenance.recipe["name"] == "tiny"
-    assert retifuse.load().folders[0] == STARTERS_FOLDER / "oct"  # it was not asked for
+    assert (
+        retifuse.load().predictor.folders["oct"] == STARTERS_FOLDER / "oct"
+    )  # it was not asked for
     (tmp_path / "oct" / "manifest.json").unlink()
     with pytest.raises(retifuse.RetifuseError, match="json is missing"):
         retifuse.load("oct")

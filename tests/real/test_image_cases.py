@@ -85,3 +85,11 @@ def test_an_export_gets_the_answer_of_its_bare_bscan(shared):
 @pytest.mark.parametrize("name", ["amd-1.tif", "amd-2.tif"])
 def test_a_diseased_volume_is_referred(shared, name):
     assert retifuse.load("oct").predict(shared / "oct-volumes" / name)[-1].action == "refer"
+
+
+def test_the_starters_handle_spoiled_and_dim_pictures(cases):
+    names = ("left-half-dark.png", "healthy-heavily-compressed.jpg", "levels-0-to-100.dcm")
+    dark, blocky, dim = retifuse.load().predict([cases / "images" / name for name in names])
+    assert dark.action != "clear"
+    assert blocky.status != "ok" or blocky.label == "NO_DR"
+    assert dim.label == "CNV"

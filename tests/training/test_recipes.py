@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import retifuse
 from retifuse import RetifuseError
 from retifuse.images.preprocess import preprocess
+from retifuse.models.runtime import Runtime
 from retifuse.networks.heads import ClassificationHead
 from retifuse.presets import DR_GRADES, task_for
 from retifuse.training.batches import Sampler, TrainingData, training_batch
@@ -130,7 +131,7 @@ def test_a_starters_one_copy_of_weights_serves_pytorch_too(name):
     recipe = start.recipe({})
     picture = preprocess(bscan() if name == "oct" else fundus(), recipe.preprocessing)
     logits = start.network(recipe, model.tasks).eval()(torch.from_numpy(picture[None])).logits[0]
-    assert model.runtime.run([picture])["logits"] == pytest.approx(
+    assert Runtime(model.folder / "model.onnx").run([picture])["logits"] == pytest.approx(
         logits.detach().numpy(), abs=0.01
     )
 
@@ -142,4 +143,4 @@ def test_a_class_that_was_left_out_is_uncertain(oct_data, tiny_recipe, tmp_path)
     scans = [bscan(7000 + at, label) for label in ("DRUSEN", "NORMAL") for at in range(10)]
     are_ok = [row.status == "ok" for row in retifuse.load(run).predict(scans)]
     assert sum(are_ok[:10]) <= 2
-    assert sum(are_ok[10:]) >= 8
+    assert sum(are_ok[10:]) >= 8, [(r.label, r.reason) for r in retifuse.load(run).predict(scans)]

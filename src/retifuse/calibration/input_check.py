@@ -53,6 +53,9 @@ def fit_input_check(
             checks.append("quality")
             notes.append(f"{unfit} of {count} pictures are poor, and will be uncertain.")
         else:
+            if "own" not in checks:
+                _own_detector(results).save(model.folder / OWN_FILE)
+                checks.append("own")
             notes.append(
                 f"{unfit} of {count} labelled pictures count as poor or unusual, so the "
                 "measure of quality does not fit this device. The model will not judge quality."

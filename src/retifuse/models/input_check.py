@@ -66,7 +66,11 @@ class InputCheck:
         )
 
     def verdict(self, result: CheckResult) -> Verdict:
-        if not result.is_modality and not (self._own and self._own.score(result.features) <= 1):
+        # Mere noise counts as an ungradable retina. Without a quality check, that must not pass.
+        is_noise = result.is_ungradable and self._own and not self._judges_quality
+        if (is_noise or not result.is_modality) and not (
+            self._own and self._own.score(result.features) <= 1
+        ):
             reason = (
                 f"this does not look like {KIND_NAMES[self._modality]}; check the file, or for an "
                 "unusual device run `retifuse calibrate` on its images"
