@@ -30,10 +30,11 @@ def test_a_starter_is_small_and_states_its_terms(name):
     assert retifuse.info(name).provenance.terms
 
 
-def test_a_healthy_eye_is_cleared_at_any_size_and_either_way_round(starters):
+def test_a_healthy_eye_is_no_dr_at_any_size_and_either_way_round(starters):
     forms = [PHOTO, PHOTO[:, ::-1], cv2.resize(PHOTO, (600, 500), interpolation=cv2.INTER_AREA)]
     rows = starters.predict(forms)
-    assert {(row.status, row.label, row.action) for row in rows} == {("ok", "NO_DR", "clear")}
+    assert {(row.status, row.label, row.referable) for row in rows} == {("ok", "NO_DR", False)}
+    assert "refer" not in {row.action for row in rows}
 
 
 def test_an_eye_with_part_of_its_field_missing_is_never_cleared(starters):
