@@ -101,7 +101,15 @@ def test_results_overwrite_no_labels_and_nothing_foreign(oct_run, site, shell, t
 
 @pytest.mark.parametrize("damage", ["bit", "cut", "gone"])
 @pytest.mark.parametrize(
-    "name", ["model.onnx", "weights.safetensors", "classes.npz", "gate.onnx", "gate.npz"]
+    "name",
+    [
+        "model.onnx",
+        "model.int8.onnx",
+        "weights.safetensors",
+        "classes.npz",
+        "gate.onnx",
+        "gate.npz",
+    ],
 )
 def test_no_damaged_model_answers(shell, tmp_path, name, damage):
     path = shutil.copytree(STARTERS_FOLDER / "fundus", tmp_path / "model") / name
@@ -111,6 +119,9 @@ def test_no_damaged_model_answers(shell, tmp_path, name, damage):
     if damage == "gone":
         path.unlink()
     result = shell("predict", PHOTO, "--model", path.parent)
+    if (name, damage) == ("weights.safetensors", "gone"):  # the int8 network has its own
+        assert result.out == shell("predict", PHOTO, "--model", "fundus").out != ""
+        return
     assert (result.status, result.out) == (2, "")
     assert name in result.err
     assert "Copy the model folder again" in result.err

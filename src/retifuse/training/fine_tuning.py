@@ -39,6 +39,8 @@ class BaseModel:
         stored["tasks"] = [task | {"optional": True} for task in stored["tasks"]]
         stored["split"] |= {"folds": None, "fold_column": None}
         stored["training"] |= {"label_unit": "image"}
+        for key in ("images_per_epoch", "source_weights"):  # these describe its own data
+            stored["training"].pop(key, None)
         return make_recipe(stored, overrides, self.manifest.name)
 
     def digest(self) -> str:
