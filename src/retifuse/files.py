@@ -1,5 +1,6 @@
 """Writing files so that a kill, a full disk or a second command loses nothing."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -158,3 +159,8 @@ def _blaming(path: Path, scratch: Path) -> Iterator[None]:
 def _sync_file(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

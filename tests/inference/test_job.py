@@ -2,6 +2,7 @@ import csv
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from itertools import islice
 
 import pytest
@@ -12,6 +13,20 @@ from servers import wait_for
 import retifuse
 from retifuse.inference import overlay_writer
 from retifuse.inference.predictor import Predictor
+
+
+@contextmanager
+def interrupted_after(count, monkeypatch):
+    whole = Predictor.predict_cases
+
+    def cut_short(self, sources):
+        yield from islice(whole(self, sources), count)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictor, "predict_cases", cut_short)
+        with pytest.raises(KeyboardInterrupt):
+            yield
 
 
 @pytest.fixture
@@ -92,16 +107,9 @@ def test_a_series_that_a_kill_cut_in_two_gets_one_summary(oct_run, tmp_path, mon
     write_series(
         tmp_path / "in", [bscan(at, "DME" if at in (2, 3) else "NORMAL") for at in range(6)]
     )
-    output, whole = tmp_path / "out.jsonl", Predictor.predict_cases
-
-    def cut_short(self, sources):
-        yield from islice(whole(self, sources), 3)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Predictor, "predict_cases", cut_short)
-        with pytest.raises(KeyboardInterrupt):
-            retifuse.predict(tmp_path / "in", output, models=[oct_run])
+    output = tmp_path / "out.jsonl"
+    with interrupted_after(3, monkeypatch):
+        retifuse.predict(tmp_path / "in", output, models=[oct_run])
     retifuse.predict(tmp_path / "in", output, models=[oct_run])
     assert [row["frame"] for row in rows_of(output)] == [1, 2, 3, 4, 5, 6, "all"]
     assert rows_of(output)[-1]["reason"] == "DME on slices 3, 4 of 6"
@@ -157,16 +165,9 @@ def test_ray_gives_the_rows_of_one_process(oct_run, scans, tmp_path):
 
 
 def test_an_array_never_gets_the_row_of_an_earlier_one(oct_run, tmp_path, monkeypatch):
-    output, whole = tmp_path / "out.jsonl", Predictor.predict_cases
-
-    def cut_short(self, sources):
-        yield from islice(whole(self, sources), 1)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Predictor, "predict_cases", cut_short)
-        with pytest.raises(KeyboardInterrupt):
-            retifuse.predict(2 * [bscan(1, "NORMAL")], output, models=[oct_run])
+    output = tmp_path / "out.jsonl"
+    with interrupted_after(1, monkeypatch):
+        retifuse.predict(2 * [bscan(1, "NORMAL")], output, models=[oct_run])
     retifuse.predict(2 * [bscan(1, "CNV")], output, models=[oct_run])
     assert [row["label"] for row in rows_of(output)] == ["CNV", "CNV"]
 

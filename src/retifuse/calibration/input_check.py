@@ -34,33 +34,33 @@ def fit_input_check(
     """
     modality, count = model.manifest.preprocessing.modality, len(results)
     refused = sum(not one.is_modality for one, *_ in results)
-    checks: list[Check] = ["kind"]
-    if refused > _UNUSUAL_SHARE * count:
-        _own_detector(results).save(model.folder / OWN_FILE)
-        checks.append("own")
+    unfit = sum(one.is_poor or not one.is_modality for one, *_ in results)
+    is_unusual, had_own = refused > _UNUSUAL_SHARE * count, "own" in model.manifest.checks
+    # The checks of older OCT models give every scan the same quality.
+    has_score = modality == "fundus" or len({one.quality for own in results for one in own}) > 1
+    is_mostly_unfit = has_score and unfit > count / 2
+    keeps_quality = "quality" in model.manifest.checks and refused <= count / 2
+    drops_quality = is_mostly_unfit and not keeps_quality
+    if is_unusual:
         notes.append(
             f"{refused} of {count} images do not look like {KIND_NAMES[modality]}. The "
             "model will take pictures like them."
         )
-    elif "own" in model.manifest.checks:
-        checks.append("own")
-    # The checks of older OCT models give every scan the same quality.
-    if modality == "fundus" or len({one.quality for own in results for one in own}) > 1:
-        unfit = sum(one.is_poor or not one.is_modality for one, *_ in results)
-        if unfit <= count / 2:
-            checks.append("quality")
-        elif "quality" in model.manifest.checks and refused <= count / 2:
-            checks.append("quality")
-            notes.append(f"{unfit} of {count} pictures are poor, and will be uncertain.")
-        else:
-            if "own" not in checks:
-                _own_detector(results).save(model.folder / OWN_FILE)
-                checks.append("own")
-            notes.append(
-                f"{unfit} of {count} labelled pictures count as poor or unusual, so the "
-                "measure of quality does not fit this device. The model will not judge quality."
-            )
-    return checks
+    if drops_quality:
+        notes.append(
+            f"{unfit} of {count} labelled pictures count as poor or unusual, so the "
+            "measure of quality does not fit this device. The model will not judge quality."
+        )
+    elif is_mostly_unfit:
+        notes.append(f"{unfit} of {count} pictures are poor, and will be uncertain.")
+    if needs_own := is_unusual or (drops_quality and not had_own):
+        _own_detector(results).save(model.folder / OWN_FILE)
+    checks: dict[Check, bool] = {
+        "kind": True,
+        "own": needs_own or had_own,
+        "quality": has_score and not drops_quality,
+    }
+    return [name for name, is_used in checks.items() if is_used]
 
 
 def _own_detector(results: Sequence[Sequence[CheckResult]]) -> MahalanobisDetector:

@@ -1,7 +1,6 @@
 """Loading a backbone's weights from the user's own file. No code in the file is ever run."""
 
 import argparse
-import hashlib
 import sys
 import zipfile
 from collections import Counter
@@ -15,14 +14,10 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from retifuse.errors import RetifuseError, cause_of
+from retifuse.files import file_digest
 from retifuse.progress import log
 
 _CONTAINERS = ("teacher", "model", "state_dict", "model_state_dict")  # of training checkpoints
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def load_pretrained(backbone: Any, name: str, path: Path) -> None:

@@ -17,12 +17,11 @@ from retifuse.datasets.headings import NONE, Columns
 from retifuse.datasets.labels import ClassMap
 from retifuse.datasets.loader import Data, load_dataset
 from retifuse.errors import RetifuseError, UnreadableImageError
-from retifuse.files import StrPath
+from retifuse.files import StrPath, file_digest
 from retifuse.images.reader import read_scans
 from retifuse.inference.predictor import modality_of
 from retifuse.networks.backbones import Weights
 from retifuse.networks.network import Network
-from retifuse.networks.pretrained import file_digest
 from retifuse.networks.specs import SMALL_VIT
 from retifuse.progress import log, quietly
 from retifuse.tasks import TaskSpec, classification_tasks, name_key, segmentation_task

@@ -8,12 +8,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from retifuse.errors import RetifuseError, readable
-from retifuse.files import StrPath
+from retifuse.files import StrPath, file_digest
 from retifuse.models.folder import COPY_AGAIN, WEIGHTS_FILE, find_model_folder, info
 from retifuse.models.migrations import migrate_weights
 from retifuse.models.provenance import TrainingProvenance
 from retifuse.networks.network import Network
-from retifuse.networks.pretrained import file_digest
 from retifuse.networks.streams import Stream
 from retifuse.presets import match_class
 from retifuse.tasks import Task, classification_tasks, name_key, segmentation_task

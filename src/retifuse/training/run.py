@@ -15,7 +15,14 @@ import tomli_w
 from retifuse.datasets.dataset import Case
 from retifuse.datasets.split_record import SPLIT_RECORD_FILE
 from retifuse.errors import RetifuseError, readable
-from retifuse.files import LOCK_FILE, PARTIAL_SUFFIX, claimed_folder, write_json, writing
+from retifuse.files import (
+    LOCK_FILE,
+    PARTIAL_SUFFIX,
+    claimed_folder,
+    file_digest,
+    write_json,
+    writing,
+)
 from retifuse.images.names import identify
 from retifuse.models.folder import MODEL_FOLDER, RUN_FILE
 from retifuse.models.manifest import FORMAT_VERSION
@@ -155,8 +162,7 @@ def digest_data(cases: Sequence[Case]) -> str:
 
     def content(path: Path) -> str:
         try:
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+            return file_digest(path)
         except OSError:  # the audit reports it
             return ""
 
