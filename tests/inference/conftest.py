@@ -1,8 +1,8 @@
 """Networks written by hand, so that their right answers are known exactly."""
 
 import pytest
+from onnx_stubs import write_stub_model
 
-from retifuse.models.folder import read_manifest, write_manifest
 from retifuse.presets import DR_GRADES, OCT_CLASSES, binary_task
 from retifuse.tasks import Task
 
@@ -54,18 +54,12 @@ stub (uint8[n, 96, 96, 1] images) => (float[n, 4] logits, float[n, 2, 4] stream_
 
 
 @pytest.fixture(scope="session")
-def stub_model(tmp_path_factory, pytestconfig):
-    onnx = pytest.importorskip("onnx", reason="needs the train extra")
-
+def stub_model(tmp_path_factory):
     def build(network, stored, size, tasks, streams=1):
-        folder, header = tmp_path_factory.mktemp("stub"), '<ir_version: 10, opset_import: ["": 18]>'
-        onnx.save(onnx.parser.parse_model(header + network), folder / "model.onnx")
-        manifest = read_manifest(pytestconfig.rootpath / "tests" / "stored" / stored / "model")
-        manifest.provenance.recipe["streams"] *= streams
-        settings = manifest.preprocessing.model_copy(update={"size": size, "normalise": False})
-        changes = {"tasks": tasks, "checks": (), "preprocessing": settings}
-        write_manifest(folder, manifest.model_copy(update=changes))
-        return folder
+        folder = tmp_path_factory.mktemp("stub")
+        return write_stub_model(
+            folder, network, stored, tasks, streams=streams, size=size, normalise=False
+        )
 
     return build
 

@@ -1,15 +1,13 @@
 """Models with known answers on drawn images. Making them needs no training."""
 
 import shutil
-from pathlib import Path
 
-import pytest
+from onnx_stubs import STORED, write_stub_model
 
 from retifuse.models.folder import read_manifest, write_manifest
 from retifuse.presets import DR_GRADES, binary_task
 from retifuse.tasks import Task
 
-STORED = Path(__file__).parents[1] / "stored"
 DR = DR_GRADES.model_copy(update={"decision": "median"})
 LESIONS = Task(name="lesions", kind="segmentation", classes=("hard_exudates",))
 CARD = """# Stub
@@ -28,9 +26,7 @@ Counts yellow spots. <script>alert(1)</script> [A link](javascript:alert(1))
 """
 # The grade follows from the share of the retina that is yellow. Oedema comes with PDR.
 NETWORK = """
-<ir_version: 10, opset_import: ["": 18]>
-stub (uint8[n, 128, 128, 3] images)
-    => (float[n, 5] logits, float[n, 2] logits_1, float[n, 1, 128, 128] maps)
+stub (uint8[n, 128, 128, 3] images) => (float[n, 5] logits%s)
 <float[3, 1] yellow = {0, 0.25, -0.25}, float least = {25}, int64[2] axes = {2, 3},
  float[1, 5] shares = {0, 0.024, 0.047, 0.068, 0.09}, float sharpness = {-20000},
  float[1, 2] slopes = {0, 400}, float[1, 2] offsets = {0, 31.5}>
@@ -48,6 +44,7 @@ stub (uint8[n, 128, 128, 3] images)
     logits_1 = Sub(scaled, offsets)
 }
 """
+FURTHER_OUTPUTS = ", float[n, 2] logits_1, float[n, 1, 128, 128] maps"
 
 
 def oct_model(folder):
@@ -60,14 +57,6 @@ def oct_model(folder):
 
 
 def fundus_model(folder, tasks=(DR, binary_task("dme"), LESIONS)):  # noqa: B008
-    onnx = pytest.importorskip("onnx", reason="needs the train extra")
-    network = onnx.parser.parse_model(NETWORK)
-    if LESIONS not in tasks:
-        del network.graph.output[1:]
-    onnx.save(network, folder / "model.onnx")
     (folder / "README.md").write_text(CARD)
-    manifest = read_manifest(STORED / "format-3-fundus" / "model")
-    preprocessing = manifest.preprocessing.model_copy(update={"size": 128})
-    changes = {"tasks": tasks, "checks": (), "preprocessing": preprocessing}
-    write_manifest(folder, manifest.model_copy(update=changes))
-    return folder
+    network = NETWORK % (FURTHER_OUTPUTS if LESIONS in tasks else "")
+    return write_stub_model(folder, network, "format-3-fundus", tasks, size=128)
