@@ -140,6 +140,7 @@ def test_a_starters_one_copy_of_weights_serves_pytorch_too(name):
 def test_going_on_from_a_starter_leaves_the_sampling_of_its_data_behind(name):
     training = BaseModel(name).recipe({}).training
     assert (training.images_per_epoch, training.source_weights) == (None, {})
+    assert training == load_recipe(name).training
 
 
 def test_a_class_that_was_left_out_is_uncertain(oct_data, tiny_recipe, tmp_path):

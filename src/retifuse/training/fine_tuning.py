@@ -16,7 +16,7 @@ from retifuse.networks.network import Network
 from retifuse.networks.streams import Stream
 from retifuse.presets import match_class
 from retifuse.tasks import Task, classification_tasks, name_key, segmentation_task
-from retifuse.training.recipe import Recipe, make_recipe
+from retifuse.training.recipe import BUILT_IN, Recipe, load_recipe, make_recipe
 from retifuse.training.stages import build_network
 
 _SHARED = ("streams.", "fusion.", "trunk.")
@@ -38,7 +38,10 @@ class BaseModel:
         stored["tasks"] = [task | {"optional": True} for task in stored["tasks"]]
         stored["split"] |= {"folds": None, "fold_column": None}
         stored["training"] |= {"label_unit": "image"}
-        for key in ("images_per_epoch", "source_weights"):  # these describe its own data
+        if "images_per_epoch" in stored["training"] and stored["name"] in BUILT_IN:
+            # Its schedule was made for its own data, as a starter's is.
+            stored["training"] = load_recipe(stored["name"]).as_dict()["training"]
+        for key in ("images_per_epoch", "source_weights"):
             stored["training"].pop(key, None)
         return make_recipe(stored, overrides, self.manifest.name)
 
