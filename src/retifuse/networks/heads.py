@@ -12,7 +12,7 @@ from retifuse.tasks import Task
 NO_LABEL = -1
 _MAP_WIDTH = 32
 _TOP_CELLS = (1, 4, 16, 64, 256)
-_PIXEL_LOSS_SCALE = 20  # lesions are rare, so the mean loss of a pixel is small
+_LEAST_AREA = 0.002  # as a share of the map; it limits the weight of a cell in the loss
 
 
 class ClassificationHead(nn.Linear):
@@ -71,10 +71,14 @@ class SegmentationHead(nn.Module):
         return maps, self.summary(means / 4)
 
     def loss(self, maps: Tensor, masks: Tensor, is_assessed: Tensor) -> Tensor:
-        """For each image: cross-entropy, and the Dice loss of the classes that it shows."""
-        masks = functional.interpolate(masks, maps.shape[2:], mode="area")
+        """For each image: cross-entropy, and the Dice loss of the classes that it shows.
+
+        Both are relative to the class's area, so that microaneurysms count as much as haemorrhages.
+        """
+        masks = functional.adaptive_max_pool2d(masks, (maps.shape[2], maps.shape[3]))
         pixels = functional.binary_cross_entropy_with_logits(maps, masks, reduction="none")
         found, area = maps.sigmoid(), masks.sum((2, 3))
         dice = 2 * (found * masks).sum((2, 3)) / (found.sum((2, 3)) + area + 1)
-        by_class = _PIXEL_LOSS_SCALE * pixels.mean((2, 3)) + (1 - dice) * (area > 0)
+        entropy = pixels.mean((2, 3)) / (masks.mean((2, 3)) + _LEAST_AREA)
+        by_class = entropy + (1 - dice) * (area > 0)
         return self.task.weight * (by_class * is_assessed).sum(1)

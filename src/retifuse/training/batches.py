@@ -18,6 +18,7 @@ from retifuse.networks.heads import NO_LABEL
 from retifuse.parallel import map_in_order
 from retifuse.tasks import Task, classification_tasks, segmentation_task
 from retifuse.training.augment import augmented
+from retifuse.training.mosaic import lesion_mosaic
 from retifuse.training.recipe import TrainingSettings
 
 _POOLED_SHARE = 0.15  # of a source's class shares, so that a class that it lacks stays possible
@@ -28,6 +29,11 @@ class Masks(NamedTuple):
     pixels: NDArray[np.uint8]  # of the images that have any: height, width and class
     places: Indices  # each image's place in `pixels`, or NO_LABEL
     is_assessed: Mask  # by image and class
+
+    def alike(self, row: int, among: Indices) -> Indices:
+        """The images that have masks of the same classes as `row`, each with its place."""
+        rows = among[(self.is_assessed[among] == self.is_assessed[row]).all(axis=1)]
+        return np.column_stack([rows, self.places[rows]])
 
 
 class Bags(NamedTuple):
@@ -166,6 +172,12 @@ def training_batch(
     """`progress` runs from 0 to 1 over the stage."""
     inputs, labels = data.inputs[rows], data.targets[rows]
     masks, has_mask = _masks_of(data, rows, inputs.shape[1:3])
+    if data.masks and settings.mosaics:
+        is_mosaic = random.random(len(rows)) < settings.mosaics
+        is_mosaic &= (data.masks.places[rows] != NO_LABEL) & (labels == NO_LABEL).all(axis=1)
+        for at in np.flatnonzero(is_mosaic):
+            choices = data.masks.alike(rows[at], data.train)
+            inputs[at], masks[at] = lesion_mosaic(data.inputs, data.masks.pixels, choices, random)
     if inputs.ndim == 4:  # images, not features
         pairs = [
             augmented(*one, data.tasks, settings, progress < settings.small_first, random)

@@ -49,6 +49,7 @@ class TrainingSettings(Settings):
     balance: float = Field(default=0, ge=0, le=1)  # 1 shows every class equally often
     source_weights: dict[str, PositiveFloat] = Field(default_factory=dict)  # of their images' draws
     mask_share: float = Field(default=0.1, gt=0, lt=1)  # the least share of draws with a mask
+    mosaics: float = Field(default=0, ge=0, le=1)  # of the draws with masks but no class label
     label_unit: Literal["image", "eye"] = "image"  # what a label is true of; a volume is one image
     diseased_share: float = Field(default=0.1, gt=0, le=1)  # the least, of a volume's slices
     logit_adjustment: bool = False  # undo the balancing, and each source's own class shares
