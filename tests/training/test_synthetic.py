@@ -55,10 +55,30 @@ def test_nothing_is_drawn_that_the_tasks_cannot_name():
     assert drawn(NORMAL, TASKS[:1], drawn_other_disease=0.999) == ([NORMAL], False)
 
 
+def test_a_hole_is_also_cut_into_real_oedema():
+    assert drawn(DME, drawn_other_disease=0.999) == ([NO_LABEL, 1], True)
+    assert drawn(DME, TASKS[:1], drawn_other_disease=0.999) == ([DME], False)
+
+
 @given(st.integers(0, 2**32))
-def test_an_off_centre_slice_has_no_pit(seed):
-    retina = synthetic.Retina.of(synthetic.off_centre(healthy(), np.random.default_rng(seed)))
-    assert retina.surface.max() < 43
+def test_a_hole_opens_the_inner_retina(seed):
+    scan = synthetic.with_hole_in_oedema(healthy(), np.random.default_rng(seed))
+    assert scan[46, 100:170].min() < 60 < healthy()[46, 100:170].min()
+
+
+@given(st.integers(0, 2**32))
+def test_the_hyaloid_leaves_the_retina_as_it_is(seed):
+    scan = synthetic.with_hyaloid(healthy(), np.random.default_rng(seed))
+    assert scan[:36].any()
+    assert np.array_equal(scan[50:], healthy()[50:])
+
+
+@given(st.integers(0, 2**32))
+def test_an_off_centre_slice_has_a_shallow_pit_or_none(seed):
+    random = np.random.default_rng(seed)
+    assert synthetic.Retina.of(synthetic.periphery(healthy(), random)).surface.max() < 43
+    filled, full_depth = synthetic.edge_of_the_pit(healthy(), random), healthy()[:50, 192].sum()
+    assert full_depth < filled[:50, 192].sum() < healthy()[:50, 0].sum()
 
 
 @given(st.integers(0, 2**32), st.sampled_from([0, 255, None]))
@@ -67,6 +87,8 @@ def test_any_scan_can_be_drawn_on(seed, level):
     scan = random.integers(256, size=(32, 64, 1), dtype=np.uint8)
     scan = scan if level is None else np.full_like(scan, level)
     for draw in (synthetic.off_centre, synthetic.with_drusen, synthetic.with_other_disease):
+        assert draw(scan, random).shape == scan.shape
+    for draw in (synthetic.with_hyaloid, synthetic.with_hole_in_oedema):
         assert draw(scan, random).shape == scan.shape
     assert synthetic.with_oedema(scan, random, cysts=True).shape == scan.shape
 

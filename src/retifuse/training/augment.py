@@ -19,6 +19,7 @@ from retifuse.training import synthetic
 from retifuse.training.recipe import TrainingSettings
 
 SMALL_SCALE = 0.75
+_HYALOID_SHARE = 0.2  # so that a line above the retina does not pass for a membrane
 _FLIP_AXES = {"vertical": 0, "horizontal": 1}
 
 
@@ -42,6 +43,8 @@ def augmented(
             picture, mask = (np.flip(one, _FLIP_AXES[flip]).copy() for one in (picture, mask))
     if labels[0] != NO_LABEL and picture.shape[2] == 1 and not mask.size:
         picture = _with_drawn_findings(picture, labels, tasks, settings, random)
+        if settings.drawn_other_disease and random.random() < _HYALOID_SHARE:
+            picture = synthetic.with_hyaloid(picture, random)
     if not settings.other_devices:
         return picture, mask
     return (augment_photograph if picture.shape[2] == 3 else augment_bscan)(picture, mask, random)
@@ -56,20 +59,28 @@ def _with_drawn_findings(
 ) -> Pixels:
     """Only findings that the tasks have a class for."""
     classes, names = tasks[0].classes, [task.name for task in tasks]
+    other_share = settings.drawn_other_disease * (OTHER_DISEASE in names[1:])
+
+    def label_as_other_disease() -> None:
+        other = names.index(OTHER_DISEASE)
+        labels[0], labels[other] = NO_LABEL, tasks[other].classes.index(PRESENT)
+
     if classes[labels[0]] == OEDEMA and random.random() < settings.drawn_oedema:
         return synthetic.with_oedema(scan, random, cysts=False)
+    if classes[labels[0]] == OEDEMA and other_share and random.random() < other_share:
+        label_as_other_disease()
+        return synthetic.with_hole_in_oedema(scan, random)
     pairs = zip(tasks, labels, strict=False)
     if any(label != NO_LABEL and task.classes[label] not in task.normal for task, label in pairs):
         return scan
     shares = [
         settings.drawn_oedema * (OEDEMA in classes),
         settings.drawn_drusen * (DRUSEN in classes),
-        settings.drawn_other_disease * (OTHER_DISEASE in names[1:]),
+        other_share,
     ]
     finding = np.searchsorted(np.cumsum(shares), random.random(), side="right")
     if finding == 2:
-        other = names.index(OTHER_DISEASE)
-        labels[0], labels[other] = NO_LABEL, tasks[other].classes.index(PRESENT)
+        label_as_other_disease()
         return synthetic.with_other_disease(scan, random)
     if settings.off_centre and random.random() < settings.off_centre:
         scan = synthetic.off_centre(scan, random)

@@ -76,9 +76,17 @@ class Retina:
     def fluid(self, random: Generator) -> np.ndarray:
         """Levels like those of its own vitreous."""
         vitreous = self.levels[: max(2, int(self.surface.min()) - 4)]
-        return np.asarray(
-            random.choice(vitreous.ravel(), self.levels.shape) + random.uniform(0, 20)
-        )
+        return np.asarray(random.choice(vitreous.ravel(), self.levels.shape))
+
+    def with_cysts(self, random: Generator, centre: float, reach: float) -> Self:
+        """Cystoid spaces side by side, with thin walls between them."""
+        depth = (self.rows - self.surface) / (self.rpe - self.surface)
+        layer = (depth - random.uniform(0.35, 0.55)) / random.uniform(0.1, 0.28)
+        walls = _ripple(random, len(self.rpe), random.uniform(1, 3))
+        slant = random.uniform(-0.6, 0.6) * (self.rows - self.surface)
+        walls = np.interp(np.arange(len(walls)) + slant, np.arange(len(walls)), np.abs(walls))
+        mask = self.across(centre, reach) ** 2 + layer**2 + np.exp(-4 * walls) * 2 < 1
+        return self.painted(mask, random.uniform(0.02, 0.3) * self.levels)
 
     def spots(
         self, random: Generator, count: int, centre: float, reach: float, largest: float
@@ -108,7 +116,21 @@ def _ripple(random: Generator, width: int, sigma: float) -> np.ndarray:
 
 
 def off_centre(scan: Pixels, random: Generator) -> Pixels:
-    """A slice beside the fovea: the scan's flanks, joined, with large vessels and more fibres."""
+    """A slice that misses the fovea, narrowly or widely."""
+    return (edge_of_the_pit if random.random() < 0.35 else periphery)(scan, random)
+
+
+def edge_of_the_pit(scan: Pixels, random: Generator) -> Pixels:
+    """The pit is shallow, as it also is under a membrane."""
+    retina = Retina.of(scan)
+    width = len(retina.rpe)
+    level = gaussian_filter1d(minimum_filter1d(retina.surface, width // 6), width / 30)
+    filling = (retina.surface - level).clip(0) * retina.bump(retina.fovea, 0.08)
+    return retina.with_surface(retina.surface - random.uniform(0.2, 0.7) * filling).pixels()
+
+
+def periphery(scan: Pixels, random: Generator) -> Pixels:
+    """The scan's flanks, joined, with large vessels and more nerve fibres."""
     width, fovea = scan.shape[1], Retina.of(scan).fovea
     gap = random.uniform(0.07, 0.2)
     flanks = [scan[:, 8 : round((fovea - gap) * width)], scan[:, round((fovea + gap) * width) : -8]]
@@ -133,14 +155,31 @@ def off_centre(scan: Pixels, random: Generator) -> Pixels:
     return replace(retina, levels=retina.levels * cv2.blur(gain, (3, 3))).pixels()
 
 
+def with_hyaloid(scan: Pixels, random: Generator) -> Pixels:
+    """The back of the vitreous: a faint line above the retina, which is no disease."""
+    retina = Retina.of(scan)
+    width = len(retina.rpe)
+    level = gaussian_filter1d(minimum_filter1d(retina.surface, width // 8), width / 25)
+    attachment = random.uniform(0, 1.3) * retina.bump(retina.fovea, random.uniform(0.05, 0.2))
+    gap = random.uniform(0.1, 0.7) * retina.unit * (1 + 0.3 * _ripple(random, width, width / 8))
+    line = level - gap * (1 - attachment).clip(0)
+    brightness = random.uniform(25, 80) * (1 + 0.4 * _ripple(random, width, width / 20))
+    film = np.exp(-(((retina.rows - line) / random.uniform(0.6, 1.2)) ** 2)) * brightness
+    return replace(retina, levels=np.maximum(retina.levels, film)).pixels()
+
+
 def with_oedema(scan: Pixels, random: Generator, *, cysts: bool) -> Pixels:
     """A swelling with cysts and perhaps exudates; without `cysts`, exudates alone."""
     retina = Retina.of(scan)
     centre, reach = random.uniform(0.25, 0.75), random.uniform(0.03, 0.12)
     if cysts:
-        swelling = random.uniform(0.1, 0.6) * retina.unit * retina.bump(centre, reach)
+        severity = random.random()
+        swelling = 0.6 * severity * retina.unit * retina.bump(centre, reach)
         retina = retina.with_surface(retina.surface - swelling)
-        mask = retina.spots(random, int(random.integers(2, 9)), centre, 0.7 * reach, 0.33)
+        if severity > 0.3 and random.random() < 0.5:
+            retina = retina.with_cysts(random, centre, reach)
+        count, size = int(random.integers(2, 9)), 0.16 + 0.2 * severity
+        mask = retina.spots(random, count, centre, 0.7 * reach, size)
         retina = retina.painted(mask, retina.levels * random.uniform(0.05, 0.4))
     if not cysts or random.random() < 0.6:
         count, size = int(random.integers(2, 14)), random.uniform(0.08, 0.25)
@@ -170,6 +209,14 @@ def with_other_disease(scan: Pixels, random: Generator) -> Pixels:
     return draw(Retina.of(scan), random).pixels()
 
 
+def with_hole_in_oedema(scan: Pixels, random: Generator) -> Pixels:
+    """Real holes have the cysts of oedema at their edges, so only the gap tells the two apart."""
+    retina = Retina.of(scan)
+    width, thickness = len(retina.rpe), retina.rpe - retina.surface
+    centre = np.argmax(gaussian_filter1d(thickness, width / 20) * retina.bump(0.5, 0.2)) / width
+    return _with_gap(retina, random, float(centre), random.uniform(0.01, 0.05)).pixels()
+
+
 def _membrane(retina: Retina, random: Generator) -> Retina:
     """An epiretinal membrane: a taut bright line that fills the pit and wrinkles the surface."""
     width, unit = len(retina.rpe), retina.unit
@@ -191,17 +238,20 @@ def _membrane(retina: Retina, random: Generator) -> Retina:
 
 def _hole(retina: Retina, random: Generator) -> Retina:
     """A macular hole with swollen, cystic edges. Most reach the pigment epithelium."""
-    width, unit, centre = len(retina.rpe), retina.unit, retina.fovea
-    radius = random.uniform(0.01, 0.06)
-    rim = retina.rpe - unit * random.uniform(1.15, 1.9)
+    centre, radius = retina.fovea, random.uniform(0.005, 0.06)
+    rim = retina.rpe - retina.unit * random.uniform(1.15, 2.1)
     swelling = retina.bump(centre, radius + random.uniform(0.04, 0.09))
     retina = retina.with_surface(retina.surface + (rim - retina.surface).clip(max=0) * swelling)
     for side in (-1, 1):
-        count, size = int(random.integers(7)), random.uniform(0.2, 0.5)
-        cysts = retina.spots(random, count, centre + side * (radius + 0.04), 0.02, size)
-        retina = retina.painted(cysts, random.uniform(0.05, 0.3) * retina.levels)
+        if (reach := random.uniform(0, 0.08)) > 0.015:
+            retina = retina.with_cysts(random, centre + side * (radius + 0.015 + reach), reach)
+    return _with_gap(retina, random, centre, radius)
+
+
+def _with_gap(retina: Retina, random: Generator, centre: float, radius: float) -> Retina:
+    width, unit = len(retina.rpe), retina.unit
     height = (retina.rpe - retina.rows) / (retina.rpe - retina.surface)
-    neck, base, mouth = random.uniform((0.35, 0, 0.02), (0.7, 0.06, 0.05))
+    neck, base, mouth = random.uniform((0.35, 0, 0.01), (0.75, 0.08, 0.05))
     flare = np.where(
         height < neck, base * (1 - height / neck) ** 2, mouth * ((height - neck) / (1 - neck)) ** 2
     )
@@ -211,8 +261,8 @@ def _hole(retina: Retina, random: Generator) -> Retina:
     gap &= height < 1.1
     light = 1 + random.uniform(0, 0.6) * retina.bump(centre, radius) * (height < 0)
     retina = replace(retina, levels=retina.levels * light).painted(gap, retina.fluid(random))
-    if random.random() < 0.3:  # an operculum
-        row = retina.surface[int(centre * width)] - random.uniform(0.1, 0.5) * unit
+    if random.random() < 0.4:  # an operculum
+        row = retina.surface[int(centre * width)] - random.uniform(-0.1, 0.5) * unit
         lid = (retina.across(centre, radius + 0.005) ** 2 + ((retina.rows - row) / 2) ** 2) < 1
         retina = retina.painted(lid, random.uniform(70, 150))
     return retina
@@ -224,4 +274,5 @@ def _detachment(retina: Retina, random: Generator) -> Retina:
     lift = random.uniform(0.2, 1) * retina.unit * (1 - place**2).clip(0) ** 1.3
     depth = retina.rpe - 2 - retina.rows
     lifted = retina.moved(lift * (depth > 0))
-    return lifted.painted((depth > 0) & (depth < lift), retina.fluid(random))
+    fluid = retina.fluid(random) + random.uniform(0, 20)
+    return lifted.painted((depth > 0) & (depth < lift), fluid)
