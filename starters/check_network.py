@@ -9,6 +9,11 @@ BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
 _MAP_STAGE = 3  # at stride 16
 
 
+def box_blur(pixels, side):
+    """A convolution, which ONNX Runtime computes several times as fast as the same pooling."""
+    return functional.conv2d(pixels, torch.full((1, 1, side, side), side**-2), padding=side // 2)
+
+
 class Features(nn.Module):
     """The mean of every stage's features, and a coarse map of content, light and sharpness."""
 
@@ -25,8 +30,8 @@ class Features(nn.Module):
         pixels = images.permute(0, 3, 1, 2).float()
         maps = self.stages((pixels - self.mean) / self.std)
         green = pixels[:, pixels.shape[1] // 2, None]
-        soft = functional.avg_pool2d(green, 3, 1, 1)
-        softer = functional.avg_pool2d(soft, 5, 1, 2)
+        soft = box_blur(green, 3)
+        softer = box_blur(soft, 5)
         bands = torch.cat([green, (green - soft).abs(), (soft - softer).abs()], dim=1)
         energy = (functional.avg_pool2d(bands, 16) + 0.05).log()
         means = torch.cat([one.mean((2, 3)) for one in maps], dim=1)

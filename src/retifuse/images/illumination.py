@@ -15,7 +15,7 @@ _TYPICAL_CONTRAST = 0.06
 _GAIN = 15  # grey levels for one typical deviation
 # The offsets keep the noise of a nearly black channel, mostly the blue, from being blown up.
 _OFFSETS, _LEVELS = np.array([16, 16, 48]), np.arange(256).reshape(256, 1, 1)
-_LOGARITHM = np.log(_LEVELS + _OFFSETS, dtype=np.float32)
+_LOGARITHMS = np.log(_OFFSETS[:, np.newaxis] + np.arange(256), dtype=np.float32)
 
 
 def correct_illumination(photo: Pixels) -> Pixels:
@@ -27,19 +27,24 @@ def correct_illumination(photo: Pixels) -> Pixels:
     lit = cv2.inRange(photo, (0, 0, 0), (1, 1, 1)) == 0
     rim = np.ones((2 * round(_RIM * width) + 1,) * 2, np.uint8)
     inside = cv2.erode(lit.astype(np.uint8), rim, borderValue=(0,))
-    weight = cv2.merge([inside.astype(np.float32)] * 3)
-    levels = cv2.LUT(photo, _LOGARITHM) * weight
 
     def blurred(picture: np.ndarray) -> np.ndarray:
         coarse = cv2.resize(picture, (_COARSE_SIDE,) * 2, interpolation=cv2.INTER_AREA)
         return cv2.GaussianBlur(coarse, (0, 0), _LIGHT_SIGMA)
 
-    light = cv2.resize(blurred(levels) / (blurred(weight) + 1e-6), (width, height))
-    detail = levels - light * weight
+    weight, details = inside.astype(np.float32), []
+    coverage = blurred(weight) + 1e-6
+    for channel, logarithm in zip(cv2.split(photo), _LOGARITHMS, strict=True):
+        levels = cv2.LUT(channel, logarithm)
+        levels *= weight
+        levels -= cv2.resize(blurred(levels) / coverage, (width, height))
+        levels *= weight
+        details.append(levels)
     # Only half-way to one contrast: a hazy picture must not turn into loud noise.
-    contrast = 1.25 * cv2.mean(np.abs(detail[..., 1]), inside)[0]
+    contrast = 1.25 * cv2.mean(np.abs(details[1]), inside)[0]
     scale = _GAIN / np.sqrt(max(contrast, 0.01) * _TYPICAL_CONTRAST)
-    return cast(Pixels, cv2.addWeighted(detail, scale, detail, 0, NEUTRAL, dtype=cv2.CV_8U))
+    channels = [cv2.addWeighted(one, scale, one, 0, NEUTRAL, dtype=cv2.CV_8U) for one in details]
+    return cast(Pixels, cv2.merge(channels))
 
 
 def with_colour(corrected: Pixels, colour: np.ndarray) -> Pixels:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from threading import Lock
 from typing import Any
 
@@ -128,11 +129,12 @@ class Predictor:
             model = self.model_for(scan)
             if model.modality == "oct" and len(scan.frames) > 1:
                 row = replace(row, role="slice")
-            pictures = []
-            for frame in scan.frames:
-                own = replace(row.case, frame=number if is_numbered else None)
-                pictures.append(_checked(model, replace(row, case=own), frame, scan))
-                pictures[-1].frame = frame if keep_frames else None
+            each = map_in_order if len(scan.frames) > 1 else map
+            pictures = list(each(partial(_start, model, row, scan), scan.frames))
+            for picture, frame in zip(pictures, scan.frames, strict=True):
+                numbered = replace(row.case, frame=number if is_numbered else None)
+                picture.row = replace(picture.row, case=numbered)
+                picture.frame = frame if keep_frames else None
                 number += 1
             file.append(pictures)
         return file
@@ -142,14 +144,16 @@ def _new_row(case: Case, scan: Scan) -> Prediction:
     return Prediction(case=case.with_identity(scan), series=scan.series, position=scan.position)
 
 
-def _checked(model: Classifier, row: Prediction, frame: Pixels, scan: Scan) -> Picture:
+def _start(model: Classifier, row: Prediction, scan: Scan, frame: Pixels) -> Picture:
+    """Preprocess and check a frame. A light network runs at once; a heavy one waits for a batch."""
     try:
         picture = model.preprocess(frame, scan)
     except RejectedImageError as error:
         verdict = Verdict(str(error))
     else:
         if needs_network(model, verdict := model.verdict(picture)):
-            return Picture(row, model, verdict, picture)
+            outputs = model.run([picture.pixels])[0] if model.runtime.is_light else None
+            return Picture(row, model, verdict, picture, outputs)
     # A grey picture that is no B-scan may as well be a photograph that came out black.
     modality = scan.modality or ("fundus" if model.modality == "fundus" else None)
     return Picture(replace(postprocess(model, row, verdict, None), modality=modality))
@@ -158,11 +162,12 @@ def _checked(model: Classifier, row: Prediction, frame: Pixels, scan: Scan) -> P
 def _complete(files: list[_File]) -> Iterator[list[Picture]]:
     everything = [picture for file in files for series in file for picture in series]
     for model in {picture.model for picture in everything if picture.model}:
-        waiting = [picture for picture in everything if picture.model is model]
-        outputs = model.run([one.input.pixels for one in waiting if one.input])
-        for picture, output in zip(waiting, outputs, strict=True):
-            picture.row = postprocess(model, picture.row, picture.verdict, output)
-            picture.outputs = output
+        accepted = [picture for picture in everything if picture.model is model]
+        waiting = (picture.input for picture in accepted if not picture.outputs)
+        outputs = iter(model.run([one.pixels for one in waiting if one]))
+        for picture in accepted:
+            picture.outputs = picture.outputs or next(outputs)
+            picture.row = postprocess(model, picture.row, picture.verdict, picture.outputs)
     for file in files:
         pictures = []
         for series in file:

@@ -61,11 +61,11 @@ class Runtime:
     """
 
     def __init__(self, path: Path) -> None:
-        self._is_light = (
+        self.is_light = (
             len(_providers()) == 1 and path.exists() and path.stat().st_size < LIGHT_BYTES
         )
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1 if self._is_light else usable_cores()
+        options.intra_op_num_threads = 1 if self.is_light else usable_cores()
         # Between batches the cores are needed for decoding, so idle threads must not spin.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = 4
@@ -76,8 +76,8 @@ class Runtime:
         self.input_shape = tuple(self._session.get_inputs()[0].shape[1:])
         self.output_shapes = {out.name: tuple(out.shape[1:]) for out in self._session.get_outputs()}
         heavy_batch = max(1, _PIXELS_PER_BATCH // (self.input_shape[0] * self.input_shape[1]))
-        self._step = 1 if self._is_light else heavy_batch
-        self.batch_size = 4 * usable_cores() if self._is_light else heavy_batch
+        self._step = 1 if self.is_light else heavy_batch
+        self.batch_size = 4 * usable_cores() if self.is_light else heavy_batch
 
     def run(self, pictures: Sequence[Pixels] | Pixels, names: Sequence[str] = ()) -> Arrays:
         """These outputs, or else all, with a row for each picture."""
@@ -94,5 +94,5 @@ class Runtime:
                 output[batch] = result
 
         starts = range(0, len(pictures), self._step)
-        list((map_in_order if self._is_light and len(starts) > 1 else map)(fill, starts))
+        list((map_in_order if self.is_light and len(starts) > 1 else map)(fill, starts))
         return outputs

@@ -134,6 +134,7 @@ def quantise_dynamic(folder: Path) -> None:
         onnxruntime.InferenceSession(folder / ONNX_FILE, options, ["CPUExecutionProvider"])
         model = onnx.load(folded)
         use_linear_layers(model.graph)
+        _approximate_gelu(model.graph)
         shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
         products = [node for node in model.graph.node if node.op_type == "MatMul"]
         onnx.save(model, folded)
@@ -147,6 +148,14 @@ def quantise_dynamic(folder: Path) -> None:
             per_channel=True,
             reduce_range=True,
         )
+
+
+def _approximate_gelu(graph: onnx.GraphProto) -> None:
+    """The form with tanh is faster, and differs by far less than int8's rounding."""
+    for node in graph.node:
+        if node.op_type == "Gelu":
+            del node.attribute[:]
+            node.attribute.append(helper.make_attribute("approximate", "tanh"))
 
 
 def use_linear_layers(graph: onnx.GraphProto) -> None:
