@@ -1,6 +1,6 @@
 """The peer: a plain timm fine-tune, as a researcher would write it. It does not use retifuse.
 
-    python benchmarks/plain_timm.py TABLE -o DIR [--epochs N] [--score TABLE:SPLIT]...
+    python benchmarks/plain_timm.py TABLE -o DIR [--epochs N] [--size N] [--score TABLE:SPLIT]...
 
 ImageNet weights at 224 px, AdamW at 0.001 with one cycle, batch 16, flips, affine and brightness
 changes; a photograph's border is cropped and a scan's white margins are blacked. For each --score
@@ -48,17 +48,17 @@ class Pictures(Dataset):
 
 
 def read(table, split):
-    with open(table) as file:
+    with open(table, encoding="utf-8-sig") as file:
         rows = [row for row in csv.DictReader(file) if split in ("all", row.get("split"))]
     return [Path(table).parent / row["image"] for row in rows], [row["label"] for row in rows]
 
 
-def fit(table, backbone, epochs):
+def fit(table, backbone, epochs, size):
     torch.manual_seed(0)
     paths, labels = read(table, "train")
     classes, targets = np.unique(labels, return_inverse=True)
     network = timm.create_model(backbone, pretrained=True, num_classes=len(classes))
-    loader = DataLoader(Pictures(paths, AUGMENT), 16, shuffle=True, drop_last=True)
+    loader = DataLoader(Pictures(paths, AUGMENT, size), 16, shuffle=True, drop_last=True)
     optimizer = torch.optim.AdamW(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.001, epochs * len(loader))
     for _ in range(epochs):
@@ -83,18 +83,21 @@ def main():
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--backbone", default="resnet18.a1_in1k")
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--score", action="append", default=[])
     options = parser.parse_args()
     started = time.perf_counter()
-    network, classes = fit(options.table, options.backbone, options.epochs)
+    size = (options.size, options.size)
+    network, classes = fit(options.table, options.backbone, options.epochs, size)
     print(f"Trained in {time.perf_counter() - started:.0f} s")
     options.output.mkdir(parents=True, exist_ok=True)
     for table, _, split in (part.rpartition(":") for part in options.score):
         paths, labels = read(table, split)
         with open(options.output / f"{Path(table).parent.name}-{split}.csv", "w") as file:
             writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(["file", "truth", *(f"p_{name}" for name in classes)])
-            writer.writerows(zip(paths, labels, *probabilities(network, paths).T, strict=True))
+            writer.writerow(["file", "truth", "label", *(f"p_{name}" for name in classes)])
+            values = probabilities(network, paths, size)
+            writer.writerows(zip(paths, labels, classes[values.argmax(1)], *values.T, strict=True))
 
 
 if __name__ == "__main__":

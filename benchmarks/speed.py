@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py DATA [PART...] [--keras PYTHON SCRIPT] [--papers RUN RUN]
 
-DATA holds kermany, aptos and fundus-originals. SCRIPT prints a JSON line with `network`, `predict`
+DATA holds kermany, idrid and fundus-originals. SCRIPT prints a JSON line with `network`, `predict`
 and `train` for each paper's network, under a PYTHON that has TensorFlow. The runs are those of
 conv-vit and fundus-concat. Without them, those comparisons are left out.
 """
@@ -19,8 +19,12 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from sklearn.metrics import accuracy_score, cohen_kappa_score
 
 import retifuse
+from retifuse.datasets.loader import load_dataset
+from retifuse.presets import DR_GRADES
+from retifuse.spreadsheets import write_table
 
 HERE = Path(__file__).parent
 RETIFUSE = [sys.executable, "-m", "retifuse"]
@@ -91,22 +95,59 @@ def papers(options, _):
             )
 
 
-def recipe(options, scratch):
-    """The plain fine-tune's final validation accuracy, against a shorter run of `oct`."""
-    table = options.data / "kermany" / "labels.csv"
-    command = [HERE / "plain_timm.py", table, "-o", scratch, "--score", f"{table}:val"]
-    _, their_seconds, their_memory = run(sys.executable, *command)
-    with (scratch / "kermany-val.csv").open() as file:
-        rows = list(csv.reader(file))
-    hits = [rows[0][2 + np.argmax(list(map(float, r[2:])))] == f"p_{r[1]}" for r in rows[1:]]
-    _, seconds, memory = run(*RETIFUSE, "train", table, "-o", scratch / "run")
-    with (scratch / "run" / "history.csv").open() as file:
-        history = [float(row["val_accuracy"]) for row in csv.DictReader(file)]
-    figures = {"seconds": seconds, "mb": memory, "accuracy_by_epoch": np.round(history, 3).tolist()}
-    figures |= {"plain_seconds": their_seconds, "plain_mb": their_memory}
-    show(
-        "recipe oct", **figures, plain_accuracy=float(np.mean(hits)), ratio=their_seconds / seconds
-    )
+def overlays(options, scratch):
+    """How many predictions' time a prediction with its pictures takes."""
+    scans = sorted(options.data.glob("kermany/*/*"))[::4]
+    photos = sorted(options.data.glob("fundus-originals/IDRiD*"))
+    for name, paths, kinds in (
+        ("oct", scans, ["heatmaps"]),
+        ("fundus", photos, ["heatmaps", "lesions"]),
+    ):
+        (model := retifuse.load(name)).predict(paths[0])
+        seconds = []
+        for folders in ({}, *({kind: scratch} for kind in kinds)):
+            start = time.perf_counter()
+            model.predict(paths, **folders)
+            seconds.append(time.perf_counter() - start)
+        ratios = np.divide(seconds[1:], seconds[0])
+        show(f"overlays of {name}", **dict(zip(kinds, ratios, strict=True)))
+
+
+def oct_recipe(options, scratch):
+    against_plain("oct", options.data / "kermany" / "labels.csv", scratch)
+
+
+def fundus_recipe(options, scratch):
+    """On IDRiD's training part, of which every third photograph validates."""
+    cases = [c for c in load_dataset(options.data / "idrid").cases if c.split == "train"]
+    rows = [
+        {"image": case.path.resolve(), "label": case.label, "split": "train" if at % 3 else "val"}
+        for at, case in enumerate(cases)
+    ]
+    write_table(table := scratch / "labels.csv", rows)
+    against_plain("fundus", table, scratch, "--size", 512)
+
+
+def against_plain(recipe, table, scratch, *settings):
+    """The time and the validation scores of a plain fine-tune, and of `retifuse train`."""
+    plain = [HERE / "plain_timm.py", table, "-o", scratch, "--score", f"{table}:val", *settings]
+    trainings = {
+        "plain": ([sys.executable, *plain], scratch / f"{table.parent.name}-val.csv"),
+        "ours": (
+            [*RETIFUSE, "train", table, "-o", scratch / "run"],
+            scratch / "run/validation.csv",
+        ),
+    }
+    for name, (command, predictions) in trainings.items():
+        _, seconds, peak = run(*command)
+        with predictions.open(encoding="utf-8-sig") as file:
+            pairs = [(row["truth"], row["label"]) for row in csv.DictReader(file)]
+        scores = {"n": len(pairs), "accuracy": accuracy_score(*zip(*pairs, strict=True))}
+        if recipe == "fundus":
+            scores["kappa"] = cohen_kappa_score(
+                *zip(*pairs, strict=True), labels=DR_GRADES.classes, weights="quadratic"
+            )
+        show(f"recipe {recipe}, {name}", seconds=seconds, mb=peak, **scores)
 
 
 def cold(options, _):
@@ -149,6 +190,7 @@ def others(options, scratch):
         commands = {
             f"audit, {rows.count(',')} scans": ["audit", table],
             f"evaluate, {rows.count(',')} scans": ["evaluate", table, *scoring],
+            f"embed, {rows.count(',')} scans": ["embed", table, "-o", scratch / "features.npz"],
             f"a volume of {25 * factor}": ["predict", volume],
             f"{2 * factor} heat maps": ["predict", *drawing],
         }
@@ -157,7 +199,21 @@ def others(options, scratch):
             show(name, seconds=seconds, mb=peak)
 
 
-PARTS = {part.__name__: part for part in (starters, papers, cold, memory, others, recipe)}
+def folds(options, scratch):
+    """Three folds of the recipe `oct-quick`, at a size and at ten times that."""
+    scans = sorted(options.data.glob("kermany/*/*"))
+    for chosen in (scans[::10], scans):
+        rows = [{"image": path.resolve(), "label": path.parent.name} for path in chosen]
+        write_table(table := scratch / "labels.csv", rows)
+        settings = ["--recipe", "oct-quick", "--folds", 3, "-o", scratch / str(len(rows))]
+        _, seconds, peak = run(*RETIFUSE, "train", table, *settings)
+        show(f"3 folds, {len(rows)} scans", seconds=seconds, mb=peak)
+
+
+PARTS = {
+    part.__name__: part
+    for part in (starters, overlays, papers, cold, memory, others, folds, oct_recipe, fundus_recipe)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -60,6 +60,26 @@ def all_tasks(data, corpus, work, start):
     )
 
 
+def full_size(data, corpus, work, start):
+    """Every picture at 512 px, which microaneurysms need."""
+    overrides = {
+        "training.epochs": 1,
+        "training.images_per_epoch": 18_400,
+        "training.small_first": 0,
+        "training.warmup": 0.03,
+        "training.mask_share": 0.12,
+        "training.source_weights": SOURCE_WEIGHTS,
+        "trust.missed_share": 0.03,
+    }
+    return retifuse.train(
+        sets(data, corpus, work),
+        work / "fundus-512",
+        recipe="fundus",
+        start_from=start,
+        overrides=overrides,
+    )
+
+
 def sets(data, corpus, work):
     """ODIR's training photographs of glaucoma and AMD are few, so they are listed twice."""
     with (corpus / "odir" / "labels.csv").open(encoding="utf-8") as file:
@@ -76,4 +96,4 @@ def _row(case, split):
     return {"image": case.path.resolve(), "label": case.label, "split": split}
 
 
-STAGES = (small_sets, all_tasks)
+STAGES = (small_sets, all_tasks, full_size)

@@ -15,7 +15,7 @@ TERMS = (
 
 def all_tasks(data, corpus, work, start):
     overrides = {
-        "training.epochs": 6,
+        "training.epochs": 5,
         "training.images_per_epoch": 7000,
         "training.balance": 0,
         "training.warmup": 0.05,
