@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -51,11 +52,48 @@ def test_a_series_gets_one_dicom_report(oct_run, tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "note"), [("lost", "1 missing"), ("cut", "slice 3 could not")])
-def test_a_lost_or_damaged_slice_is_named(oct_model, tmp_path, fault, note):
+def test_a_lost_or_damaged_slice_is_named(mapping_model, tmp_path, fault, note):
     path = write_series(tmp_path, HEALTHY)[2]
     path.unlink() if fault == "lost" else path.write_bytes(path.read_bytes()[:-9000])
-    summary = oct_model.predict(tmp_path)[-1]
+    summary = retifuse.load(mapping_model).predict(tmp_path)[-1]
     assert (summary.frame, summary.action, note in summary.reason) == ("all", "review", True)
+
+
+@pytest.mark.parametrize(
+    ("kept", "header", "note"),
+    [
+        (slice(2, 5), {}, "2 missing"),
+        (slice(0, 3), {"ImagesInAcquisition": 5}, "2 missing"),
+        (slice(1, 4), {"NumberOfSeriesRelatedInstances": 5}, "2 missing"),
+        (slice(0, 1), {"ImagesInAcquisition": 5}, "only 1 of 5 slices"),
+    ],
+)
+def test_a_series_that_is_cut_short_is_not_cleared(mapping_model, tmp_path, kept, header, note):
+    model, paths = retifuse.load(mapping_model), write_series(tmp_path, HEALTHY, **header)
+    assert model.predict(tmp_path)[-1].action == "clear"
+    summary = model.predict(paths[kept])[-1]
+    assert (summary.action, note in summary.reason) == ("review", True)
+    assert retifuse.sum_up([summary], "eye")[0].action == "review"
+
+
+def test_a_series_that_is_cut_short_is_referred_by_its_own_slice_numbers(oct_model, tmp_path):
+    summary = oct_model.predict(write_series(tmp_path, FRAMES)[1:])[-1]
+    assert summary.action == "refer"
+    assert summary.reason == "DME on slices 3, 4 of 5; 1 missing from the series"
+
+
+@pytest.mark.parametrize("numbers", [(0, 1, 2), (1, 2, 3), (1, 3, 5), (10, 20, 30)])
+def test_a_complete_series_may_be_numbered_in_several_ways(numbers):
+    assert frames_after_joining(*(("a/1", "s", n) for n in numbers)) == [[1, 2, 3, "all"]]
+
+
+@pytest.mark.parametrize("end", [1, -1])
+def test_a_heidelberg_export_that_is_cut_short_names_the_lost_file(oct_model, tmp_path, end):
+    listed = write_xml(tmp_path, [("L", "Volume", HEALTHY)]).read_text("cp1252")
+    name = re.findall(r"\w+\.tif", listed)[end]
+    (tmp_path / name).unlink()
+    (row,) = oct_model.predict(tmp_path)
+    assert (row.status, row.action, name in row.reason) == ("error", "retake", True)
 
 
 def test_the_position_in_the_stack_comes_before_the_instance_number(oct_model, tmp_path):

@@ -56,6 +56,7 @@ _RETINAL_WORDS = re.compile(
     re.IGNORECASE,
 )
 _OPTIC_NERVE_HEAD = ("81016008", "T-AA630")
+_SERIES_LENGTHS = ("ImagesInAcquisition", "NumberOfSeriesRelatedInstances")
 _WANTED = "give a colour fundus photograph or OCT B-scans"
 
 
@@ -96,17 +97,20 @@ def _identity(dataset: Dataset) -> Scan:
         has_header=True,
         series=str(dataset.get("SeriesInstanceUID") or ""),
         position=_position(dataset),
+        series_length=max(_integer([dataset], keyword) for keyword in _SERIES_LENGTHS),
     )
 
 
 def _position(dataset: Dataset) -> tuple[int, int]:
-    def number(items: list[Dataset], keyword: str) -> int:
-        with suppress(IndexError, AttributeError, TypeError, ValueError):  # absent or malformed
-            return int(getattr(items[0], keyword))
-        return 0
+    in_stack = _integer(_in_groups(dataset, "FrameContentSequence"), "InStackPositionNumber")
+    return in_stack, _integer([dataset], "InstanceNumber")
 
-    in_stack = number(_in_groups(dataset, "FrameContentSequence"), "InStackPositionNumber")
-    return in_stack, number([dataset], "InstanceNumber")
+
+def _integer(items: list[Dataset], keyword: str) -> int:
+    """Return the first item's value, or 0 if it is absent or malformed."""
+    with suppress(IndexError, AttributeError, TypeError, ValueError):
+        return int(getattr(items[0], keyword))
+    return 0
 
 
 def _issuer(dataset: Dataset) -> str:

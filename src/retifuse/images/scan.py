@@ -36,6 +36,7 @@ class Scan:
     spacing: tuple[float, float] | None = None  # mm per pixel, across and down
     series: str = ""  # of a DICOM file, whose other files may hold the rest of a volume
     position: tuple[int, ...] = ()  # the numbers that may order it in that series, the best first
+    series_length: int = 0  # the number of files in that series, if the header states it
     modality: Modality | None = None  # only where the file itself declares it
     refusal: str = ""  # why a sound series is not for these models; it then has no frames
 

@@ -63,8 +63,9 @@ class Prediction:
     heatmap: str = ""  # the path of its overlay, if one was asked for
     stream_shares: str = ""  # with it, for a fused model
     lesions: str = ""  # the path of its outlines, likewise
-    series: str = ""  # as in a `Scan`
+    series: str = ""  # this field and the next two are copied from the `Scan`
     position: tuple[int, ...] = ()
+    series_length: int = 0
 
     def __repr__(self) -> str:
         names = "file frame patient eye action status label confidence reason".split()

@@ -141,7 +141,12 @@ class Predictor:
 
 
 def _new_row(case: Case, scan: Scan) -> Prediction:
-    return Prediction(case=case.with_identity(scan), series=scan.series, position=scan.position)
+    return Prediction(
+        case=case.with_identity(scan),
+        series=scan.series,
+        position=scan.position,
+        series_length=scan.series_length,
+    )
 
 
 def _start(model: Classifier, row: Prediction, scan: Scan, frame: Pixels) -> Picture:

@@ -63,13 +63,24 @@ def _joined(group: _Group[T]) -> Iterator[tuple[T, list[Prediction]]]:
     files = list(group.files.values())
     orders = [one for one in zip(*group.files, strict=True) if len(set(one)) == len(files)]
     if len(files) == 1 or not orders or all(rows[0].modality != "oct" for _, rows in files):
-        yield from files
+        yield from ((source, _unjoined(rows) if group.key else rows) for source, rows in files)
         return
     start = min(orders[0])
     step = math.gcd(*(number - start for number in orders[0]))
+    first = 1 + max(0, start - 1) // step  # a complete series starts at 0, at 1 or at its step
     ordered = sorted(zip(orders[0], files, strict=True))
     slices = [
-        replace(row, case=replace(row.case, frame=1 + (number - start) // step), role="slice")
+        replace(row, case=replace(row.case, frame=first + (number - start) // step), role="slice")
         for number, (_, (row,)) in ordered
     ]
-    yield ordered[0][1][0], [*slices, summarise_volume(slices)]
+    length = max(max(int(row.frame or 0), row.series_length) for row in slices)
+    yield ordered[0][1][0], [*slices, summarise_volume(slices, length)]
+
+
+def _unjoined(rows: list[Prediction]) -> list[Prediction]:
+    """Do not clear a single B-scan whose header says that it is one of several."""
+    (row,) = rows
+    if row.series_length <= 1 or row.action != "clear":
+        return rows
+    note = f"this is only 1 of {row.series_length} slices; an incomplete volume is not cleared"
+    return [replace(row, action="review", reason="; ".join(filter(None, [row.reason, note])))]

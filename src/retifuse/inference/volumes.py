@@ -25,8 +25,12 @@ _FEWEST_DENSE_SLICES = 16  # fewer lie too far apart to speak for each other
 _SPANS_SHOWN = 6
 
 
-def summarise_volume(slices: Sequence[Prediction]) -> Prediction:
-    """The slices are in their order. A gap in their frame numbers means that some are missing."""
+def summarise_volume(slices: Sequence[Prediction], series_length: int = 0) -> Prediction:
+    """Return the summary row of a volume, given its slices in order.
+
+    For a series of files, `series_length` is the number of slices that it should have. A gap in the
+    frame numbers also means that slices are missing.
+    """
     graded = [one for one in slices if one.main]
     first = (graded or slices)[0]
     summary = replace(
@@ -42,7 +46,7 @@ def summarise_volume(slices: Sequence[Prediction]) -> Prediction:
     )
     if not first.main:
         return summary
-    volume, task = _Volume(slices), first.main.task
+    volume, task = _Volume(slices, series_length), first.main.task
     is_referred = volume.is_finding([one.action == "refer" for one in slices])
     obstacle = volume.obstacle_to_clearing()
     findings = {one.finding for row in graded for one in row.results.values()}
@@ -60,7 +64,7 @@ def summarise_volume(slices: Sequence[Prediction]) -> Prediction:
         notes.append(obstacle)
     elif action == "clear" and any(one.action != "clear" for one in slices):
         notes.append("these are too few and too scattered to count")
-    if (start := _number(slices[0])) > 1:
+    if (start := _number(slices[0])) > 1 and not series_length:
         notes.append(f"its slice 1 is frame {start} of the file")
     referable = volume.result_of(task.name).finding == "refer" if task.has_referral_cutoff else None
     is_sure &= bool(referable) or all(one.finding != "refer" for one in further)
@@ -76,10 +80,10 @@ def summarise_volume(slices: Sequence[Prediction]) -> Prediction:
 
 
 class _Volume:
-    def __init__(self, slices: Sequence[Prediction]) -> None:
+    def __init__(self, slices: Sequence[Prediction], series_length: int) -> None:
         self._slices, self._count = slices, len(slices)
-        self._offset = _number(slices[0]) - 1
-        self._missing = _number(slices[-1]) - self._offset - self._count
+        self._offset = 0 if series_length else _number(slices[0]) - 1
+        self._missing = (series_length or _number(slices[-1]) - self._offset) - self._count
         self._finding_width = 1 + math.ceil(_FINDING_WIDTH * self._count)
 
     def is_finding(self, marks: Sequence[bool]) -> bool:
