@@ -54,7 +54,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that predicting neither needs PyTorch nor waits for Matplotlib.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "datasets.auditing": ("Audit", "audit"),
     "datasets.headings": ("Columns",),
     "evaluation.evaluating": ("evaluate",),
@@ -79,16 +79,19 @@ _EXTRAS = {
 
 
 def __getattr__(name: str) -> Any:
-    home = next((f"retifuse.{module}" for module, names in _HOMES.items() if name in names), None)
-    if home is None:
+    module = next(
+        (f"retifuse.{key}" for key, names in _NAMES_BY_MODULE.items() if name in names), None
+    )
+    if module is None:
         raise AttributeError(f"module 'retifuse' has no attribute {name!r}")
     if name not in _EXTRAS:
-        return getattr(importlib.import_module(home), name)
+        return getattr(importlib.import_module(module), name)
     try:
         with needs_extra(*_EXTRAS[name]):
-            return getattr(importlib.import_module(home), name)
+            return getattr(importlib.import_module(module), name)
     except RetifuseError as error:
-        return partial(_refuse, error)  # only when called, as `help` and `import *` ask for all
+        # Fail only on a call, because `help` and `import *` look up every name.
+        return partial(_refuse, error)
 
 
 def _refuse(error: RetifuseError, /, *_: object, **__: object) -> NoReturn:

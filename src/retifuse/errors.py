@@ -1,4 +1,4 @@
-"""Errors that a user can put right. Each message gives the cause and the remedy."""
+"""Errors that a user can correct. Each message gives the cause and the remedy."""
 
 import sys
 from collections.abc import Iterator
@@ -15,22 +15,22 @@ class UnreadableImageError(RetifuseError):
 
 
 class RejectedImageError(RetifuseError):
-    """A sound file that holds nothing a model could judge."""
+    """The file is readable, but holds nothing that a model could classify."""
 
 
 def cause_of(error: Exception) -> str:
-    """A library's own words, on one short line."""
+    """Return the message of a library's exception as one short line."""
     return " ".join(str(error).split())[:200] or type(error).__name__
 
 
 @contextmanager
 def readable(path: Path, remedy: str) -> Iterator[None]:
-    """Inside the block, what a parser raises of one of our own files becomes a message."""
+    """Report any parser error inside the block as a damaged file, with the remedy."""
     try:
         yield
     except (RetifuseError, OSError):
         raise
-    except Exception as error:  # each parser has its own
+    except Exception as error:  # each parser raises its own exception types
         raise RetifuseError(f"{path} is damaged ({cause_of(error)}). {remedy}") from error
 
 

@@ -1,4 +1,4 @@
-"""Writing files so that a kill, a full disk or a second command loses nothing."""
+"""Atomic writes and locks, so that a crash, a full disk or a second command loses no data."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ def hidden_beside(path: Path, suffix: str) -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only once it is complete and on disk."""
     scratch = hidden_beside(path, PARTIAL_SUFFIX)
-    with _blaming(path, scratch):
+    with _errors_naming(path, scratch):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
@@ -37,7 +37,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing_together(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder whose files move to the claimed `folder` once all are complete."""
+    """Yield a scratch folder whose files move to the locked `folder` once all are complete."""
     with _scratch_folder(folder / PARTIAL_SUFFIX, folder) as scratch:
         yield scratch
         for path in [path for path in scratch.rglob("*") if path.is_file()]:
@@ -65,7 +65,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[TextIO]:
-    """`replacing` for UTF-8 text. File names that are not Unicode come out escaped."""
+    """Write UTF-8 text atomically. File names that are not valid Unicode are escaped."""
     with (
         replacing(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
@@ -80,7 +80,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def has_json_keys(path: Path, keys: Iterable[str]) -> bool:
-    """Whether the file is a JSON object with these keys."""
+    """Return whether the file is a JSON object with these keys."""
     with suppress(ValueError, OSError):
         content = json.loads(path.read_bytes())
         return isinstance(content, dict) and content.keys() >= set(keys)
@@ -89,14 +89,14 @@ def has_json_keys(path: Path, keys: Iterable[str]) -> bool:
 
 @contextmanager
 def claimed_folder(folder: Path) -> Iterator[None]:
-    """Keeps other commands from writing in it. The lock's file may stay behind."""
+    """Lock a folder against other commands. The lock file may remain afterwards."""
     with _locked(folder / LOCK_FILE, folder):
         yield
 
 
 @contextmanager
 def claimed_name(path: Path) -> Iterator[None]:
-    """Keeps other commands from writing this file or folder, and leaves no trace."""
+    """Lock a file or folder name against other commands, and delete the lock file afterwards."""
     lock_file = hidden_beside(path, LOCK_FILE)
     with _locked(lock_file, path):
         try:
@@ -107,7 +107,7 @@ def claimed_name(path: Path) -> Iterator[None]:
 
 
 def sync_folder(folder: Path) -> None:
-    """Makes a new name in it outlast a power cut. Windows has no such call, and needs none."""
+    """Flush the folder's entries to disk. Windows has no such call, and does not need it."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -118,11 +118,11 @@ def sync_folder(folder: Path) -> None:
 
 @contextmanager
 def _locked(lock_file: Path, subject: Path) -> Iterator[None]:
-    """The system frees the lock after a kill."""
+    """Hold a lock, or raise if it is taken. The system releases it if the process is killed."""
     from filelock import FileLock, Timeout  # slow to import, and often unneeded
 
     with ExitStack() as stack:
-        with _blaming(subject, lock_file):
+        with _errors_naming(subject, lock_file):
             lock_file.parent.mkdir(parents=True, exist_ok=True)
             try:
                 stack.enter_context(FileLock(lock_file).acquire(blocking=False))
@@ -135,8 +135,8 @@ def _locked(lock_file: Path, subject: Path) -> Iterator[None]:
 
 @contextmanager
 def _scratch_folder(scratch: Path, subject: Path) -> Iterator[Path]:
-    shutil.rmtree(scratch, ignore_errors=True)  # what a kill left
-    with _blaming(subject, scratch):
+    shutil.rmtree(scratch, ignore_errors=True)  # left by an interrupted command
+    with _errors_naming(subject, scratch):
         scratch.mkdir()
         try:
             yield scratch
@@ -145,8 +145,8 @@ def _scratch_folder(scratch: Path, subject: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _blaming(path: Path, scratch: Path) -> Iterator[None]:
-    """A failed write names no file, or a hidden one that means nothing to the user."""
+def _errors_naming(path: Path, scratch: Path) -> Iterator[None]:
+    """Make an `OSError` name the user's `path`, and not the hidden scratch file."""
     try:
         yield
     except OSError as error:

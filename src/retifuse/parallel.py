@@ -15,19 +15,19 @@ _limit: int | None = None
 
 
 def usable_cores() -> int:
-    """Unlike `os.cpu_count`, this honours a container's quota and the process's affinity."""
+    """Return the number of cores, respecting a container's quota and the process's affinity."""
     return min(cv2.getNumberOfCPUs(), _limit or sys.maxsize)
 
 
 def limit_cores(count: int) -> None:
-    """For a process that shares its machine with others of its kind."""
+    """Limit this process to `count` cores, for workers that share a machine."""
     global _limit
     _limit = count
     cv2.setNumThreads(count)
 
 
 def map_in_order(function: Callable[[T], R], items: Iterable[T], ahead: int = 4) -> Iterator[R]:
-    """Like `map`, with only `ahead` results waiting for each core, so that memory stays flat."""
+    """Run `map` on threads. At most `ahead` results wait for each thread, to bound memory."""
     workers = min(usable_cores(), MAX_WORKERS)
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(workers) as pool:

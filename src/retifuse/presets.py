@@ -36,12 +36,19 @@ OEDEMA, DRUSEN = "DME", "DRUSEN"
 OTHER_DISEASE = "other_disease"
 UNGRADABLE = "UNGRADABLE"
 
-_HEALTHY = ("normal", "healthy", "control", "no_disease", "no_dr", "no_dme")  # the surest first
+_HEALTHY = (
+    "normal",
+    "healthy",
+    "control",
+    "no_disease",
+    "no_dr",
+    "no_dme",
+)  # in order of preference
 _YES_OR_NO = {
     **dict.fromkeys("0 false no n absent negative neg m0".split(), ABSENT),
     **dict.fromkeys("1 true yes y present positive pos m1".split(), PRESENT),
 }
-# What is left of a DR grade's wording without `_DR_FILLERS`.
+# Patterns for each DR grade's wording, after the words in `_DR_FILLERS` are removed.
 _DR_WORDINGS = {
     "NO_DR": "no|non|none|nil|normal|healthy|absent|no abnormalit(y|ies)",
     "MILD": "mild( npdr)?",
@@ -87,15 +94,19 @@ _OEDEMA_CODE = ("312912001", "Diabetic macular edema")
 
 
 def task_for(classes: Sequence[str], name: str = "label") -> Task:
-    """A scale if the classes' names give one; else unordered, with any class named as healthy."""
+    """Return the task that these class names imply.
+
+    It is ordinal if the names form a known scale. Otherwise it is categorical, and a class with a
+    name such as `healthy` is the normal one.
+    """
     classes = tuple(classes)
     for scale in (DR_GRADES, DR_STAGES):
-        is_part = classes == tuple(one for one in scale.classes if one in classes)
+        is_part = classes == tuple(label for label in scale.classes if label in classes)
         if is_part and len(classes) > 2 and classes[0] in scale.normal:
             return _part_of(scale, classes)
     if classes == BINARY_CLASSES:
         return binary_task(name)
-    normal = tuple(one for key in _HEALTHY for one in classes if name_key(one) == key)[:1]
+    normal = tuple(label for key in _HEALTHY for label in classes if name_key(label) == key)[:1]
     if len(classes) == 2 and not normal:
         normal = tuple(filter(_denies_disease, classes))[:1]
     is_oct = set(classes) <= set(OCT_CLASSES.classes)
@@ -104,18 +115,18 @@ def task_for(classes: Sequence[str], name: str = "label") -> Task:
         kind="categorical",
         classes=classes,
         normal=normal,
-        referred=tuple(one for one in classes if normal and one not in normal),
-        urgency=tuple(one for one in OCT_CLASSES.urgency if is_oct and one in classes),
+        referred=tuple(label for label in classes if normal and label not in normal),
+        urgency=tuple(label for label in OCT_CLASSES.urgency if is_oct and label in classes),
     )
     if not (order := stated_order(classes)):
         return task
-    r_grades = [one for one in order if re.match(r"r_?\d", name_key(one))]
-    referred = (one for one in r_grades if _rank(one)[1] >= _FIRST_REFERRED_R_GRADE)
+    r_grades = [label for label in order if re.match(r"r_?\d", name_key(label))]
+    referred = (label for label in r_grades if _rank(label)[1] >= _FIRST_REFERRED_R_GRADE)
     return task.with_order(order, next(referred, None))
 
 
 def stated_order(classes: Collection[str]) -> tuple[str, ...]:
-    """Mildest first, if the names say so: `R0` to `R3`, `Stage 0` on, `None` to `Severe`."""
+    """Return the classes mildest first if their names give an order, as `R0` to `R3` do."""
     ranks = {_rank(name): name for name in classes}
     scales = {scale for scale, _ in ranks}
     is_one_scale = len(scales) == 1 and "" not in scales and len(ranks) == len(classes) > 1
@@ -125,7 +136,7 @@ def stated_order(classes: Collection[str]) -> tuple[str, ...]:
 
 
 def _rank(name: str) -> tuple[str, float]:
-    """The scale that a name belongs to, and its place on it."""
+    """Return the scale that a name belongs to, and its position on that scale."""
     if match := _NUMBERED.fullmatch(key := name_key(name)):
         return match["scale"], int(match["number"]) + {"": 0, "s": 0.1, "a": 0.2}[match["kind"]]
     return ("severity", _SEVERITIES[key]) if key in _SEVERITIES else ("", 0)
@@ -150,15 +161,15 @@ def binary_task(name: str) -> Task:
 
 
 def yes_or_no(label: str) -> str | None:
-    """The class of a binary task that a label means."""
+    """Return the binary class that a label such as `yes` or `0` means, or None."""
     return _YES_OR_NO.get(name_key(label))
 
 
 @lru_cache(maxsize=4096)
 def dr_name(label: str) -> str | None:
-    """The standard name of a DR grade or stage, however it is written.
+    """Return the standard name of a DR grade or stage, however it is written.
 
-    Beside a number, the words decide, since some scales count from 1.
+    If a label has both a number and words, the words decide, because some scales count from 1.
     """
     text = re.sub(r"non[\W_]*proliferative", "npdr", name_key(label))
     text = re.sub("proliferat(iv)?e", "pdr", text)
@@ -175,14 +186,15 @@ def dr_name(label: str) -> str | None:
 
 
 def dr_scale(labels: Collection[str], preferred: Task = DR_GRADES) -> Task:
-    """The preferred scale, unless the labels are stages already."""
+    """Return the three DR stages if a label is NPDR, and otherwise the preferred scale."""
     return DR_STAGES if "NPDR" in map(dr_name, labels) else preferred
 
 
 def dr_task(labels: Collection[str], heading: str = "", preferred: Task = DR_GRADES) -> Task | None:
-    """The DR scale that the labels are on, if they are.
+    """Return the DR task that the labels belong to, or None.
 
-    Either they span it, or they or their heading name DR in words. Bare 0 to 3 could be any scale.
+    The labels must span the whole scale, or they or their heading must name DR in words. The bare
+    numbers 0 to 3 could belong to any scale.
     """
     names, scale = {dr_name(label) for label in labels}, dr_scale(labels, preferred)
     if None in names or names_another_finding(heading):
@@ -206,18 +218,18 @@ def names_a_disease(heading: str) -> bool:
 
 
 def names_another_finding(heading: str) -> bool:
-    """Whether a column with this heading grades something other than DR."""
+    """Return whether a column with this heading grades something other than DR."""
     return bool(_OTHER_DISEASE.search(heading.casefold())) or "quality" in heading.casefold()
 
 
 def names_health(heading: str) -> bool:
-    """Whether a yes under this heading is the good answer, as under `healthy` or `No DR`."""
+    """Return whether `yes` is the good answer under this heading, as under `healthy`."""
     key = name_key(heading).removeprefix("is_")
     return key in (*_HEALTHY, "gradable", "gradeable") or _denies_disease(key)
 
 
 def _denies_disease(name: str) -> bool:
-    """As `No glaucoma` and `non-referable` do. `Non-proliferative DR` does not."""
+    """Return true for `No glaucoma` and `non-referable`, but not for `Non-proliferative DR`."""
     key = name_key(name)
     if re.fullmatch(r"no[nt]?_?referable(_dr)?|disease_free", key):
         return True
@@ -243,7 +255,7 @@ def is_ungradable(label: str) -> bool:
 
 
 def match_class(label: str, task: Task) -> str | None:
-    """The class that a label means. Grades 1 to 3 are NPDR to a three-class DR model."""
+    """Return the class that a label means, or None. With three DR classes, 1 to 3 are NPDR."""
     key = name_key(label)
     for name in task.classes:
         if name_key(name) == key:
@@ -258,7 +270,7 @@ def match_class(label: str, task: Task) -> str | None:
 
 
 def display_name(name: str, task: Task | None = None) -> str:
-    """A class of `task`, or a task's own name, in words for a reader."""
+    """Return a readable name for a class of `task`, or for a task."""
     if task and task.preset == "dr" and name in _DR_DISPLAY_NAMES:
         return _DR_DISPLAY_NAMES[name]
     words = name.replace("_", " ")
@@ -266,14 +278,14 @@ def display_name(name: str, task: Task | None = None) -> str:
 
 
 def covered_by(label: str, task: Task) -> list[str]:
-    """The task's classes for which the label is a broader term."""
+    """Return the task's classes that a broader label, such as `AMD`, includes."""
     wet, dry = ("CNV",), ("DRUSEN",)
     terms = {"amd": wet + dry, "armd": wet + dry, "wet_amd": wet, "namd": wet, "dry_amd": dry}
     return [name for name in terms.get(name_key(label), ()) if name in task.classes]
 
 
 def snomed_code(task: Task, label: str) -> tuple[str, str] | None:
-    """The SNOMED CT code of a finding, and its meaning."""
+    """Return the SNOMED CT code of a finding and its meaning, or None."""
     finding = task.name if task.kind == "binary" and label == PRESENT else label
     if name_key(finding) == name_key(OEDEMA):
         return _OEDEMA_CODE

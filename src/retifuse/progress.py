@@ -18,7 +18,7 @@ SECONDS_BETWEEN_LINES = 15
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Only errors are logged inside the block."""
+    """Log only errors inside the block."""
     level = log.level
     log.setLevel(logging.ERROR)
     try:
@@ -64,13 +64,13 @@ class ProgressBar:
             self._bar.update(self._task, completed=self._done, description=self.title)
         elif self._shown and now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now
-            pace = (now - self._started) / (self._done - self._done_before)
-            left = timedelta(seconds=round(pace * (self._total - self._done)))
+            seconds_each = (now - self._started) / (self._done - self._done_before)
+            left = timedelta(seconds=round(seconds_each * (self._total - self._done)))
             self._console.out(f"{self.title}: {self._done}/{self._total}, {left} left")
 
 
 def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
-    with ProgressBar(title, total) as meter:
+    with ProgressBar(title, total) as bar:
         for item in items:
             yield item
-            meter.advance()
+            bar.advance()

@@ -4,13 +4,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 
 class Settings(BaseModel):
-    """Immutable, and a misspelt key is an error rather than a silent default."""
+    """An immutable record. A misspelt key raises an error, so it cannot fall back to a default."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 def describe_invalid(error: ValidationError) -> str:
-    """One line for each wrong setting: its key, the rule and the value given."""
+    """Return a line for each invalid setting, with its key, the rule and the given value."""
     lines = []
     for problem in error.errors():
         key = ".".join(str(part) for part in problem["loc"])

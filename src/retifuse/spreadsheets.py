@@ -1,4 +1,4 @@
-"""Our own tables: CSV in which a spreadsheet runs nothing."""
+"""The CSV tables that retifuse writes. Text that looks like a spreadsheet formula is escaped."""
 
 import csv
 import json
@@ -11,7 +11,7 @@ from typing import TextIO
 from retifuse.files import writing
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-PREDICTION_HEADINGS = {"status", "confidence"}  # which tell a table of answers from one of labels
+PREDICTION_HEADINGS = {"status", "confidence"}  # a label table does not have these
 
 
 def write_csv(stream: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
@@ -35,7 +35,7 @@ def _as_cell(value: object) -> object:
 
 
 def first_headings(path: Path) -> set[str]:
-    """Of a table that retifuse wrote, even if a spreadsheet has saved it since."""
+    """Return the headings of a table that retifuse wrote, even after a spreadsheet saved it."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         line = file.readline(100_000)
     if path.suffix.casefold() == ".jsonl":

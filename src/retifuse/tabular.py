@@ -2,7 +2,7 @@
 
 import html
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from retifuse.errors import RetifuseError
@@ -17,7 +17,7 @@ def to_dataframe(rows: Rows, library: Library = "pandas", columns: Sequence[str]
 
 
 def from_columns(values: Mapping[str, object], library: Library) -> Any:
-    """A DataFrame of that library, which is imported only now."""
+    """Return a pandas or Polars DataFrame. The library is imported only here."""
     if library not in ("pandas", "polars"):
         raise RetifuseError(f"The library is {library!r}. Choose from: pandas, polars.")
     try:
@@ -30,14 +30,20 @@ def from_columns(values: Mapping[str, object], library: Library) -> Any:
 
 
 def as_text(rows: Rows) -> str:
-    """Aligned columns under their headings."""
-    lines = _cells(rows)
+    """Return the rows as aligned columns under their headings."""
+    return aligned(_cells(rows))
+
+
+def aligned(rows: Iterable[Sequence[object]], *, align: str = "<") -> str:
+    """Pad the cells into columns. `align` applies to every column but the first."""
+    lines = [list(map(str, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    formats = [f"{align if at else '<'}{width}" for at, width in enumerate(widths)]
+    return "\n".join("  ".join(map(format, line, formats)).rstrip() for line in lines)
 
 
 def as_html(rows: Rows, caption: str = "") -> str:
-    """For `_repr_html_`. All text is escaped."""
+    """Return the rows as an HTML table for notebooks. All text is escaped."""
 
     def line(tag: str, cells: list[str]) -> str:
         start = f'<{tag} style="text-align: left">'
@@ -52,7 +58,7 @@ def as_html(rows: Rows, caption: str = "") -> str:
 
 
 def cell_text(value: object) -> str:
-    """Control codes are spelt out, so that a file's name cannot drive a terminal."""
+    """Format a value. Control codes are escaped, so that a file name cannot drive a terminal."""
     text = "" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 

@@ -18,14 +18,18 @@ ABSENT, PRESENT = BINARY_CLASSES = ("false", "true")
 NOT_ASSESSED = ""
 MASK_PREFIX = "mask_"
 HIGHEST_CLEARED_RISK = 0.2
-# The columns of a prediction, which a further task's own columns must not hide.
+# The fixed columns of a prediction. A further task must not use one of these names.
 ROW_COLUMNS = """file frame patient eye status label confidence reason referable stage action date
 model quality ood_score modality role heatmap stream_shares truth reading""".split()
 
 
 @lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
-    """Equal for `No DR`, `no-dr` and `NO_DR`, and for `2` and `2.0`; not for `DR+` and `DR-`."""
+    """Return a key for comparing names.
+
+    It is equal for `No DR`, `no-dr` and `NO_DR`, and for `2` and `2.0`, but not for `DR+` and
+    `DR-`.
+    """
     text = unicodedata.normalize("NFKC", name).strip().casefold()
     if re.fullmatch(r"\d{1,6}([.,]\d+)?(e\+?0*\d)?", text):
         number = float(text.replace(",", "."))
@@ -47,9 +51,9 @@ class _TaskSettings(Settings):
     normal: tuple[str, ...] = ()
     referred: tuple[str, ...] = ()
     positive: tuple[str, ...] = ()  # binary: the labels of a scale that count as present
-    weight: float = Field(default=1, gt=0)  # of its loss
-    absent_when_normal: bool = False  # in training, fills its empty cells for healthy eyes
-    missed_share: float | None = Field(default=None, gt=0, lt=1)  # in place of the model's
+    weight: float = Field(default=1, gt=0)  # the weight of its loss in training
+    absent_when_normal: bool = False  # in training, an empty cell of a healthy eye means absent
+    missed_share: float | None = Field(default=None, gt=0, lt=1)  # overrides the model's target
 
 
 class TaskSpec(_TaskSettings):
@@ -57,7 +61,7 @@ class TaskSpec(_TaskSettings):
 
     kind: Kind | None = None
     refer_from: str | None = None
-    optional: bool = False  # data without its column trains the other tasks
+    optional: bool = False  # the task is dropped if the data has no column for it
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -76,7 +80,7 @@ class Thresholds(Settings):
 
 class Task(_TaskSettings):
     kind: Kind
-    preset: Literal["dr"] | None = None  # whose spellings its labels may have
+    preset: Literal["dr"] | None = None  # the standard scale whose spellings are accepted
     urgency: tuple[str, ...] = ()  # categorical: the classes, least urgent first, if known
     stages: tuple[str, ...] = ()  # a coarser class for each class
     priors: tuple[float, ...] = ()  # the class shares that the probabilities assume
@@ -92,7 +96,7 @@ class Task(_TaskSettings):
 
     @property
     def is_screening(self) -> bool:
-        """Whether it tells eyes to refer from eyes to clear."""
+        """Whether the task has both normal classes and classes to refer."""
         return bool(self.normal and self.referred)
 
     @property
@@ -102,21 +106,21 @@ class Task(_TaskSettings):
 
     @property
     def is_referred(self) -> Mask:
-        """For each class."""
+        """For each class, whether it needs referral."""
         return np.array([name in self.referred for name in self.classes])
 
     def risk(self, probabilities: Floats) -> Floats:
-        """The probability of any referred class."""
+        """Return the total probability of the referred classes."""
         return np.asarray(probabilities[..., self.is_referred].sum(axis=-1))
 
     def decide(self, probabilities: Floats) -> Indices:
-        """The median of ordered grades avoids the far misses that the likeliest one risks."""
+        """Return the predicted class indices. On a scale, the median avoids large errors."""
         if self.decision == "median":
             return np.asarray((probabilities.cumsum(axis=-1) < 0.5).sum(axis=-1))
         return np.asarray(probabilities.argmax(axis=-1))
 
     def severity(self, label: str) -> int:
-        """How urgent a class is. Classes with no known order between them get the same number."""
+        """Return a class's urgency. Classes with no known order get the same number."""
         if order := self.classes if self.kind == "ordinal" else self.urgency:
             return order.index(label)
         return 2 if label in self.referred else int(bool(self.normal) and label not in self.normal)
@@ -125,7 +129,7 @@ class Task(_TaskSettings):
         return self.stages[self.classes.index(label)] if self.stages else None
 
     def balanced_stage(self, label: str, probabilities: Floats) -> str:
-        """The stage of a diseased eye if all stages were equally common, as in a balanced set."""
+        """Return the stage that would be predicted if all stages were equally common."""
         if self.stages.count(stage := self.stages[self.classes.index(label)]) == 1:
             return stage
         stages, priors = np.array(self.stages), np.array(self.priors or [1] * len(self.stages))
@@ -136,7 +140,10 @@ class Task(_TaskSettings):
         )
 
     def with_order(self, order: Sequence[str], refer_from: str | None = None) -> Self:
-        """The same classes on a scale, mildest first. By default all but the first are referred."""
+        """Return the task with its classes ordered, mildest first.
+
+        By default, all classes but the first are referred.
+        """
         spellings = {name_key(name): name for name in self.classes}
         if not order and (self.kind == "ordinal" or self.urgency):
             order = sorted(self.classes, key=self.severity)

@@ -92,7 +92,7 @@ def test_frames_and_tables_mix_as_several_sets(library, here):
 
 def test_what_is_no_truth_is_refused(library):
     answers = library.DataFrame({name: ["a"] for name in ("file", "label", "status", "confidence")})
-    with pytest.raises(RetifuseError, match="a model's answers"):
+    with pytest.raises(RetifuseError, match="a model's predictions"):
         retifuse.audit(answers)
     with pytest.raises(RetifuseError, match="not as a Series"):
         retifuse.audit(answers["file"])

@@ -257,7 +257,7 @@ def test_the_order_of_day_and_month_is_never_guessed(read, caplog):
     assert read("image,label,patient,date", rows[:1])[0].date == ""
     assert "The dates are not used" in caplog.text
     rows = [("a", 0, "P1", "2024-01-31"), ("b", 0, "P1", "02/30/2024")]
-    with pytest.raises(RetifuseError, match="row 3: the date '02/30/2024' is no day"):
+    with pytest.raises(RetifuseError, match="row 3: the date '02/30/2024' is not a valid day"):
         read("image,label,patient,date", rows, date="date")
 
 

@@ -226,7 +226,7 @@ def test_five_grades_are_scored_on_three_class_labels(dr_run, tmp_path):
 
 def test_a_models_own_answers_are_not_taken_for_the_truth(oct_run, clinic, tmp_path):
     retifuse.evaluate(clinic, oct_run, tmp_path)
-    with pytest.raises(RetifuseError, match="no truth"):
+    with pytest.raises(RetifuseError, match="not true labels"):
         retifuse.evaluate(tmp_path / "predictions.csv", oct_run)
     again = retifuse.evaluate(
         tmp_path / "predictions.csv", oct_run, columns=retifuse.Columns(label="truth")

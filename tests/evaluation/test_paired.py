@@ -106,7 +106,7 @@ def test_two_models_of_one_name_are_compared_on_images_decoded_once(
     first = changed(three_tasks, tmp_path / "a" / "ours")
     second = changed(three_tasks, tmp_path / "b" / "ours", tasks=(wary, *further))
     result = shell("evaluate", graded, "--model", first, "--model", second, "-o", tmp_path / "r")
-    assert (result.status, len(decoded), "ours-2 less ours" in result.out) == (0, 20, True)
+    assert (result.status, len(decoded), "ours-2 minus ours" in result.out) == (0, 20, True)
     with (tmp_path / "r" / "differences.csv").open() as file:
         rows = {row["metric"]: row for row in csv.DictReader(file)}
     assert list(rows["accuracy"])[:5] == ["metric", "difference", "low", "high", "p"]

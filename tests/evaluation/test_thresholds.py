@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retifuse.calibration.thresholds import (
-    Evidence,
+    ValidationSet,
     confidence_threshold,
     fit_task,
     fit_temperature,
@@ -27,7 +27,7 @@ def calibrated(random, count):
 
 
 def fitted(logits, truth, sources=None, groups=None, notes=None):
-    evidence = Evidence(
+    evidence = ValidationSet(
         logits=logits,
         truth=truth,
         weights=np.ones(len(truth)),

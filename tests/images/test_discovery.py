@@ -26,7 +26,7 @@ def test_a_link_to_itself_costs_only_itself(tmp_path):
         (tmp_path / name).symlink_to(target)
     assert names_in(tmp_path) == ["a.png", "z.png", "loop.png"]
     assert subfolders(tmp_path) == [tmp_path / "inner"]
-    with pytest.raises(UnreadableImageError, match="mend the link"):
+    with pytest.raises(UnreadableImageError, match="repair the link"):
         read_scans(tmp_path / "loop.png")
 
 

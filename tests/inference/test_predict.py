@@ -42,7 +42,7 @@ def test_a_folder_with_bad_files_gets_a_row_for_each(oct_run, shell, tmp_path):
     ]
     assert "truncated" in rows[0][7]
     assert sum(map(float, rows[1][8:12])) == pytest.approx(1, abs=1e-5)
-    assert "passed over 1 " in result.err
+    assert "skipped 1 " in result.err
 
 
 def test_a_folder_that_cannot_be_listed_gets_a_row(oct_model, tmp_path, monkeypatch):

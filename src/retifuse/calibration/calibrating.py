@@ -58,11 +58,11 @@ def calibrate(
 ) -> Model:
     """Write a copy of the model, fitted to these images, to the new folder `output`.
 
-    It takes the validation split, else all but the test split. The aims default to the model's.
-    `hold_out` is the share of those patients to leave for `evaluate`.
+    It uses the validation split, or else all but the test split. The targets default to the
+    model's. `hold_out` is the share of those patients to leave for `evaluate`.
     """
     model = model if isinstance(model, Classifier) else Classifier(model)
-    aims = _aims(
+    targets = _targets(
         model, {"missed_share": missed_share, "error_rate": error_rate, "sensitivity": sensitivity}
     )
     main, *further = model.tasks
@@ -72,25 +72,25 @@ def calibrate(
         raise RetifuseError(f"The share to hold out is {hold_out}. Give one such as 0.5.")
     with new_folder(Path(output)) as scratch:
         dataset = load_for_model(data, columns, model.tasks)
-        rename, map_notes = with_training_map(class_map, dataset, model.manifest)
-        rename.check_sources(list(labels_of(dataset)))
+        mapping, map_notes = with_training_map(class_map, dataset, model.manifest)
+        mapping.check_sources(list(labels_of(dataset)))
         has_test = any(case.split == "test" for case in dataset.cases)
         if split is None:
             kept = [case for case in dataset.cases if case.split != "test"]
             dataset = replace(dataset, cases=kept)
             if not kept:
                 raise RetifuseError(
-                    f"{dataset.source} holds only a test split. To use it, say --split test."
+                    f"{dataset.source} holds only a test split. To use it, give --split test."
                 )
         has_val = any(case.split == "val" for case in dataset.cases)
         split = choose_split(dataset, split) if split else "val" if has_val else None
         unmerged = ClassMerge(main, main, dict(zip(main.classes, main.classes, strict=True)))
         sources = {case.source for case in dataset.cases}
-        dataset, _ = in_model_classes(dataset, split, unmerged, rename, further, can_merge=False)
+        dataset, _ = in_model_classes(dataset, split, unmerged, mapping, further, can_merge=False)
         for source in sorted(sources - {case.source for case in dataset.cases}):
             log.warning("%s has no %s split, so none of its images are used.", source, split)
         _copy(model.folder, scratch)
-        calibrator = Calibrator(scratch, aims, len(dataset.cases))
+        calibrator = Calibrator(scratch, targets, len(dataset.cases))
         candidates = Candidates(model, dataset.cases, partial(_observe, calibrator))
         (selection,) = select([candidates], split, overlap, to_calibrate=True)
         if hold_out and (has_test or (selection.split == "val" and not has_val)):
@@ -108,14 +108,14 @@ def calibrate(
             log.warning("%s", note)
         _fit(calibrator, selection, dataset.tasks)
         index = selection.index
-        own = SeenImages.of(index.hashes, np.array(selection.rows), index.patients, trained=False)
-        seen = selection.provenance.all_images() + own
+        used = SeenImages.of(index.hashes, np.array(selection.rows), index.patients, trained=False)
+        seen = selection.provenance.all_images() + used
         seen.save(record_path(Path(output), model_digest(scratch)))
     return Model(output)
 
 
 def _observe(calibrator: Calibrator, number: int, _: Case, scans: list[Scan]) -> list[Observation]:
-    """Nothing for a volume, or for a picture that the model does not take."""
+    """Observe one picture. A volume, or a picture that the model rejects, gives nothing."""
     with suppress(RejectedImageError):
         if len(scans) == len(scans[0].frames) == 1:
             return calibrator.observe(
@@ -159,7 +159,7 @@ def _hold_out(selection: Selection[list[Observation]], share: float) -> None:
     log.info("%d images are held out; `evaluate` will score those", np.sum(parts == "test"))
 
 
-def _aims(model: Classifier, changes: Mapping[str, float | None]) -> TrustSettings:
+def _targets(model: Classifier, changes: Mapping[str, float | None]) -> TrustSettings:
     stored = (model.manifest.calibration.aims or TrustSettings()).model_dump()
     try:
         return TrustSettings.model_validate(

@@ -1,4 +1,4 @@
-"""Fitting what a model needs to know when it does not know, and storing it in its folder."""
+"""Fitting a model's temperatures, thresholds and input checks, and storing them in its folder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import numpy as np
 
 from retifuse.arrays import Floats, Indices
 from retifuse.calibration.input_check import GATE_TERMS, fit_input_check, open_input_check
-from retifuse.calibration.thresholds import Evidence, fit_task
+from retifuse.calibration.thresholds import ValidationSet, fit_task
 from retifuse.datasets.dataset import Case
 from retifuse.errors import RetifuseError
 from retifuse.images.degrade import degraded
@@ -26,13 +26,13 @@ from retifuse.scoring.screening import is_cleared, screening_truth
 from retifuse.tasks import Task, classification_tasks
 
 _IMAGES_WITH_COPIES = 250
-_COPIES_SHARE = 0.25  # of the weight
+_COPIES_SHARE = 0.25  # the degraded copies' share of the total weight
 _IN_DISTRIBUTION_SHARE = 0.97
 
 
 @dataclass(frozen=True)
 class Observation:
-    """What the two networks make of a labelled image, or of a degraded copy of it."""
+    """The input check's and the network's outputs for an image, or for a degraded copy."""
 
     check: CheckResult | None
     outputs: Outputs
@@ -41,25 +41,25 @@ class Observation:
 class Calibrator:
     """Calibrates the model in `folder`, on `count` labelled images that did not train it."""
 
-    def __init__(self, folder: Path, aims: TrustSettings, count: int) -> None:
-        self.model, self._aims = Classifier(folder), aims
-        self._check = open_input_check(self.model) if aims.gate else self.model.check
+    def __init__(self, folder: Path, targets: TrustSettings, count: int) -> None:
+        self.model, self._targets = Classifier(folder), targets
+        self._check = open_input_check(self.model) if targets.gate else self.model.check
         self._copies_every = -(-count // _IMAGES_WITH_COPIES)
 
     def observe(self, number: int, picture: Input) -> list[Observation]:
-        """Of the picture and then, for a sample of the pictures, of two degraded copies."""
+        """Run the networks on the picture and, for a sample of pictures, two degraded copies."""
         random, pictures = np.random.default_rng(number), [picture]
         is_normalised = self.model.manifest.preprocessing.normalise
         for _ in range(0 if number % self._copies_every else 2):
             pixels = _degraded(picture.pixels, random, regrade=not is_normalised)
             pictures.append(Input(pixels, _degraded(picture.thumbnail, random, regrade=True)))
-        outputs, check = self.model.run([one.pixels for one in pictures]), self._check
+        outputs, check = self.model.run([item.pixels for item in pictures]), self._check
         return [
             Observation(
-                check.run(one.thumbnail) if check else None,
+                check.run(item.thumbnail) if check else None,
                 replace(output, maps=None, class_maps=None),
             )
-            for one, output in zip(pictures, outputs, strict=True)
+            for item, output in zip(pictures, outputs, strict=True)
         ]
 
     def fit(
@@ -79,21 +79,21 @@ class Calibrator:
         before = _predictions(model, cases, images)
         changes: dict[str, object] = {"checks": self._fit_checks(images, notes)}
         changes["tasks"] = fitted = self._fit_tasks(cases, images, groups, tasks, notes)
-        origin = model.manifest.provenance
-        if self._aims.gate and not origin.terms:  # those of a starter cover its input check
-            changes["provenance"] = origin.model_copy(update={"terms": (GATE_TERMS,)})
+        provenance = model.manifest.provenance
+        if self._targets.gate and not provenance.terms:  # those of a starter cover its input check
+            changes["provenance"] = provenance.model_copy(update={"terms": (GATE_TERMS,)})
         manifest = model.manifest.model_copy(update=changes)
         write_manifest(model.folder, manifest)
         after = _predictions(Classifier(model.folder), cases, images)
         outcomes = count_outcomes(before, fitted), count_outcomes(after, fitted)
         calibration = Calibration(
             temperature=fitted[0].temperature,
-            aims=self._aims,
+            aims=self._targets,
             images=len(cases),
             before=outcomes[0],
             after=outcomes[1],
             median_ood_score=median_ood_score(after),
-            notes=(*notes, *_notes_on_losses(*outcomes, fitted)),
+            notes=(*notes, *_notes_on_poor_fit(*outcomes, fitted)),
         )
         write_manifest(model.folder, manifest.model_copy(update={"calibration": calibration}))
         for note in calibration.notes:
@@ -104,10 +104,18 @@ class Calibrator:
     def _fit_checks(
         self, images: Sequence[Sequence[Observation]], notes: list[str]
     ) -> tuple[Check, ...]:
-        model, results = self.model, [[one.check for one in own if one.check] for own in images]
-        checks = fit_input_check(model, results, notes) if self._aims.gate else []
+        model, results = (
+            self.model,
+            [[item.check for item in copies if item.check] for copies in images],
+        )
+        checks = fit_input_check(model, results, notes) if self._targets.gate else []
         if model.ood:
-            distances = [o.outputs.distance for own in images for o in own if o.outputs.distance]
+            distances = [
+                item.outputs.distance
+                for copies in images
+                for item in copies
+                if item.outputs.distance
+            ]
             threshold = np.quantile(distances, _IN_DISTRIBUTION_SHARE) * (1 + 6 / len(distances))
             replace(model.ood, threshold=float(threshold)).save(model.folder / CLASSES_FILE)
             checks.append("classes")
@@ -121,19 +129,21 @@ class Calibrator:
         tasks: Sequence[Task],
         notes: list[str],
     ) -> tuple[Task, ...]:
-        """In turn, since what one task refuses to clear cannot be missed by the next."""
-        rows = np.repeat(np.arange(len(images)), [len(own) for own in images])
+        """Fit the tasks in turn: an image that one task does not clear cannot be missed later."""
+        rows = np.repeat(np.arange(len(images)), [len(copies) for copies in images])
         is_copy = np.r_[False, rows[1:] == rows[:-1]]
         copy_weight = min(
             1, _COPIES_SHARE / (1 - _COPIES_SHARE) * len(images) / max(is_copy.sum(), 1)
         )
         fitted, is_caught = list(tasks), np.zeros(len(rows), bool)
         for at, task in enumerate(classification_tasks(tasks)):
-            logits: Floats = np.array([o.outputs.logits[at] for own in images for o in own], float)
+            logits: Floats = np.array(
+                [item.outputs.logits[at] for copies in images for item in copies], float
+            )
             labels = [cases[row].targets.get(task.name) for row in rows.tolist()]
             known = np.flatnonzero(list(map(bool, labels)))
             if known.size and not (task.is_screening and set(labels).isdisjoint(task.referred)):
-                evidence = Evidence(
+                validation = ValidationSet(
                     logits=logits[known],
                     truth=np.array([task.classes.index(label) for label in labels if label]),
                     weights=np.where(is_copy[known], copy_weight, 1.0),
@@ -141,7 +151,9 @@ class Calibrator:
                     sources=np.array([case.source for case in cases])[rows[known]],
                     is_caught=is_caught[known],
                 )
-                fitted[at] = task = fit_task(task, evidence, self._aims, notes, is_main=at == 0)
+                fitted[at] = task = fit_task(
+                    task, validation, self._targets, notes, is_main=at == 0
+                )
             else:
                 lack = "needs referral" if known.size else "has a label"
                 notes.append(
@@ -170,7 +182,7 @@ def _predictions(
 
 
 def count_outcomes(rows: Sequence[Prediction], tasks: Sequence[Task]) -> Outcomes:
-    """Counted as `evaluate` counts them, so an image with masks only is on neither side."""
+    """Count outcomes as `evaluate` does. An image with only masks is in neither group."""
     cleared, (to_refer, others) = is_cleared(rows), screening_truth(rows, tasks)
     if not (to_refer | others).any():
         others = ~others
@@ -184,14 +196,14 @@ def count_outcomes(rows: Sequence[Prediction], tasks: Sequence[Task]) -> Outcome
     )
 
 
-def _notes_on_losses(before: Outcomes, after: Outcomes, tasks: Sequence[Task]) -> list[str]:
-    losses = []
+def _notes_on_poor_fit(before: Outcomes, after: Outcomes, tasks: Sequence[Task]) -> list[str]:
+    problems = []
     if any(task.is_screening for task in tasks) and after.cleared < after.others / 10:
-        losses.append(
+        problems.append(
             f"To miss so few, the model clears only {after.cleared} of the {after.others} images "
             "that need no referral."
         )
     if after.ok < before.ok / 10:
-        losses.append(f"It calls {after.ok} of these images ok, and called {before.ok} before.")
+        problems.append(f"It calls {after.ok} of these images ok, and called {before.ok} before.")
     remedy = "The network does not suit these images well enough. Train it on more like them."
-    return [" ".join([*losses, remedy])] if losses else []
+    return [" ".join([*problems, remedy])] if problems else []

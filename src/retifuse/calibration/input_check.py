@@ -17,7 +17,7 @@ _UNUSUAL_SHARE = 0.1  # if it refuses more of the labelled images, it does not k
 
 
 def open_input_check(model: Classifier) -> InputCheck:
-    """A model keeps its own copy, so that a later release does not change its answers."""
+    """Open the model's own copy of the input check, so that upgrades keep its results."""
     modality = model.manifest.preprocessing.modality
     for name in (GATE_FILE, KIND_FILE):
         if not (model.folder / name).exists():
@@ -28,23 +28,26 @@ def open_input_check(model: Classifier) -> InputCheck:
 def fit_input_check(
     model: Classifier, results: Sequence[Sequence[CheckResult]], notes: list[str]
 ) -> list[Check]:
-    """`results` are of each image and then its degraded copies.
+    """Adapt the input check to the images, and return the checks that the model will use.
 
-    Labelled images are of the right kind and mostly gradable, whatever the check finds.
+    `results` has, for each image, its own result and then those of its degraded copies. Labelled
+    images are assumed to be of the right modality and mostly gradable.
     """
     modality, count = model.manifest.preprocessing.modality, len(results)
-    refused = sum(not one.is_modality for one, *_ in results)
-    unfit = sum(one.is_poor or not one.is_modality for one, *_ in results)
-    is_unusual, had_own = refused > _UNUSUAL_SHARE * count, "own" in model.manifest.checks
+    refused = sum(not result.is_modality for result, *_ in results)
+    unfit = sum(result.is_poor or not result.is_modality for result, *_ in results)
+    is_unusual, had_detector = refused > _UNUSUAL_SHARE * count, "own" in model.manifest.checks
     # The checks of older OCT models give every scan the same quality.
-    has_score = modality == "fundus" or len({one.quality for own in results for one in own}) > 1
+    has_score = (
+        modality == "fundus" or len({result.quality for copies in results for result in copies}) > 1
+    )
     is_mostly_unfit = has_score and unfit > count / 2
     keeps_quality = "quality" in model.manifest.checks and refused <= count / 2
     drops_quality = is_mostly_unfit and not keeps_quality
     if is_unusual:
         notes.append(
             f"{refused} of {count} images do not look like {KIND_NAMES[modality]}. The "
-            "model will take pictures like them."
+            "model will accept pictures like them."
         )
     if drops_quality:
         notes.append(
@@ -53,21 +56,21 @@ def fit_input_check(
         )
     elif is_mostly_unfit:
         notes.append(f"{unfit} of {count} pictures are poor, and will be uncertain.")
-    if needs_own := is_unusual or (drops_quality and not had_own):
-        _own_detector(results).save(model.folder / OWN_FILE)
+    if needs_detector := is_unusual or (drops_quality and not had_detector):
+        _fit_device_detector(results).save(model.folder / OWN_FILE)
     checks: dict[Check, bool] = {
         "kind": True,
-        "own": needs_own or had_own,
+        "own": needs_detector or had_detector,
         "quality": has_score and not drops_quality,
     }
     return [name for name, is_used in checks.items() if is_used]
 
 
-def _own_detector(results: Sequence[Sequence[CheckResult]]) -> MahalanobisDetector:
-    """Its threshold is measured on images that did not shape it."""
+def _fit_device_detector(results: Sequence[Sequence[CheckResult]]) -> MahalanobisDetector:
+    """Fit a detector to these images. Its threshold comes from a held-out half."""
 
-    def features(some: Sequence[Sequence[CheckResult]]) -> Features:
-        return np.array([one.features for copies in some for one in copies])
+    def features(images: Sequence[Sequence[CheckResult]]) -> Features:
+        return np.array([result.features for copies in images for result in copies])
 
     distances = MahalanobisDetector.fit(features(results[::2])).distance(
         features(results[1::2] or results)

@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that the shell answers at once."""
+"""The commands. Each imports its libraries only when it runs, so that `--help` is fast."""
 
 from collections import Counter
 from typing import Annotated, Any
@@ -20,7 +20,7 @@ app = typer.Typer(
 
 
 class _Command(TyperCommand):
-    """Refuses an option that is repeated but takes one value, which would drop the others."""
+    """Refuses a single-value option that is given twice. Typer would keep only the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[2]

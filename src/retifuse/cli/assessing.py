@@ -50,18 +50,20 @@ def evaluate(
     ],
     output: Folder,
     split: Annotated[
-        str | None, typer.Option(help="train, val, test or all. By default test, if there is one.")
+        str | None,
+        typer.Option(help="Choose train, val, test or all. The default is test, if there is one."),
     ] = None,
     overlap: Overlap = "exclude",
     by: By = "image",
     prevalence: Annotated[
-        float | None, typer.Option(help="The share to assume for predictive values, as 0.08.")
+        float | None,
+        typer.Option(help="The prevalence to assume for predictive values, such as 0.08."),
     ] = None,
     breakdown: Annotated[
         list[str] | None,
         typer.Option(
             metavar="COLUMN",
-            help="Give figures for each group in this column. age:50,65 says where to cut.",
+            help="Report each subgroup in this column. Give cut points as in age:50,65.",
         ),
     ] = None,
     show_ids: ShowIds = False,
@@ -82,7 +84,9 @@ def evaluate(
         show_ids=show_ids,
         **labels,
     )
-    parts = [f"{name}. {metrics_text(one.metrics)}" for name, one in result.models.items()]
+    parts = [
+        f"{name}. {metrics_text(evaluation.metrics)}" for name, evaluation in result.models.items()
+    ]
     parts.append(repr(result) if parts else metrics_text(result.metrics))
     display.show("\n\n".join([*parts, f"Report: {output / 'report.html'}"]))
     finish(with_faults=result.metrics["n_error"] > 0)
@@ -96,18 +100,23 @@ def calibrate(
         Path, typer.Option("--output", "-o", metavar="DIR", help="The new model's folder.")
     ],
     split: Annotated[
-        str | None, typer.Option(help="train, val, test or all. By default val, else all but test.")
+        str | None,
+        typer.Option(
+            help="Choose train, val, test or all. The default is val, or else all but test."
+        ),
     ] = None,
     missed_share: Annotated[
-        float | None, typer.Option(help="The share of the cases to refer that may be cleared.")
+        float | None, typer.Option(help="The largest share of referable cases that may be cleared.")
     ] = None,
     error_rate: Annotated[
-        float | None, typer.Option(help="The share of ok answers that may be wrong.")
+        float | None, typer.Option(help="The largest share of `ok` labels that may be wrong.")
     ] = None,
-    sensitivity: Annotated[float | None, typer.Option(help="Of `referable`, as 0.9.")] = None,
+    sensitivity: Annotated[
+        float | None, typer.Option(help="The target sensitivity of `referable`, such as 0.9.")
+    ] = None,
     hold_out: Annotated[
         float,
-        typer.Option(metavar="SHARE", help="Leave this share of the patients to evaluate on."),
+        typer.Option(metavar="SHARE", help="Keep this share of the patients for `evaluate`."),
     ] = 0,
     overlap: Overlap = "exclude",
     **labels: Any,

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from retifuse.tabular import aligned, as_text, cell_text
+
 if TYPE_CHECKING:
     from retifuse.datasets.auditing import Audit
     from retifuse.inference.predictions import Prediction
@@ -16,12 +18,12 @@ if TYPE_CHECKING:
 
 _FINDINGS_SHOWN = 5  # of each kind
 _FILES_SHOWN = 4
-_LONGEST_FOLDER_SHOWN = 12  # in each row; a longer one that all share stands above the table
+_LONGEST_FOLDER_SHOWN = 12  # a longer common folder is printed once, above the table
 _ACTION_STYLES = {"refer": "bold red", "review": "yellow", "retake": "magenta", "clear": "green"}
 
 
 def printable(text: str) -> str:
-    """Labels and file names must not carry control codes into a terminal."""
+    """Escape control codes, so that labels and file names cannot drive a terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text)
 
 
@@ -29,25 +31,13 @@ def show(text: str) -> None:
     print(printable(text))
 
 
-def table(rows: Iterable[Sequence[object]], *, align: str = "<") -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return "\n".join(
-        "  ".join(
-            [f"{head:<{first}}", *(f"{c:{align}{w}}" for c, w in zip(rest, widths, strict=True))]
-        ).rstrip()
-        for head, *rest in cells
-    )
-
-
 def show_predictions(rows: Iterable[Prediction]) -> None:
-    """A line for each picture or volume. A reason that finds no room beside it goes below it."""
+    """Print a line for each picture or volume. Reasons that do not fit go on the next line."""
     from rich.console import Console
     from rich.padding import Padding
     from rich.text import Text
 
     from retifuse.inference.results import overview
-    from retifuse.tabular import as_text, cell_text
 
     cells = overview(row for row in rows if row.role != "slice")
     reasons = [cell_text(row.pop("reason", "")) for row in cells]
@@ -80,7 +70,7 @@ def audit_text(audit: Audit) -> str:
         [part, *counts.values(), images[part], patients[part] or "unknown"]
         for part, counts in {**audit.by_split, "all": audit.by_class}.items()
     ]
-    lines = [table([["", *audit.by_class, "images", "patients"], *rows], align=">")]
+    lines = [aligned([["", *audit.by_class, "images", "patients"], *rows], align=">")]
     for task, counts in list(audit.by_task.items())[1:]:
         lines.append(f"{task}: " + ", ".join(f"{n} {name}" for name, n in counts.items()))
     for (severity, kind), group in groupby(audit.findings, lambda f: (f.severity, f.kind)):
@@ -107,7 +97,7 @@ def run_text(run: Run) -> str:
     from retifuse.reports.wording import headlines
 
     parts = [
-        table(
+        aligned(
             [
                 *describe_outcomes(retifuse.info(run)).items(),
                 ("Model", run.model),
@@ -116,7 +106,7 @@ def run_text(run: Run) -> str:
         )
     ]
     if metrics := run.metrics():
-        figures = table(headlines(metrics).items())
+        figures = aligned(headlines(metrics).items())
         parts[:0] = [
             f"On the {metrics['n']} validation images:\n{figures}",
             *further_tasks_text(metrics),
@@ -130,11 +120,13 @@ def comparison_text(rows: Sequence[Mapping[str, Any]], verdict: Sequence[str]) -
     def scores(title: str, prefix: str) -> str:
         lines = [[title, "accuracy", "balanced accuracy", "difference from the full model", ""]]
         for row in rows:
-            own = {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
-            gap = with_interval(own["difference"], [own["difference_low"], own["difference_high"]])
-            shares = (f"{own[key]:.3f}" for key in ("accuracy", "balanced_accuracy"))
-            lines.append([row["variant"], *shares, gap, own["verdict"]])
-        return table(lines)
+            figures = {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
+            difference = with_interval(
+                figures["difference"], [figures["difference_low"], figures["difference_high"]]
+            )
+            shares = (f"{figures[key]:.3f}" for key in ("accuracy", "balanced_accuracy"))
+            lines.append([row["variant"], *shares, difference, figures["verdict"]])
+        return aligned(lines)
 
     external = [scores("External set", "external_")] if "external_n" in rows[0] else []
     return "\n\n".join([scores("Test split", ""), *external, " ".join(verdict)])
@@ -143,4 +135,4 @@ def comparison_text(rows: Sequence[Mapping[str, Any]], verdict: Sequence[str]) -
 def manifest_text(manifest: Manifest) -> str:
     from retifuse.models.description import describe_model
 
-    return table(describe_model(manifest).items())
+    return aligned(describe_model(manifest).items())

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from retifuse.cli.display import table
 from retifuse.reports.wording import SCREENING, SHORT_TITLES, headlines, with_interval
+from retifuse.tabular import aligned
 
 Metrics = Mapping[str, Any]
 
@@ -16,54 +16,59 @@ def metrics_text(metrics: Metrics) -> str:
         f"({metrics['ok_share']:.1%}) are ok. In brackets: 95 % intervals."
     ]
     if figures := headlines(metrics):
-        parts.append(table(figures.items()))
+        parts.append(aligned(figures.items()))
     if referrals := metrics["screening"]:
         parts.append(_actions_text(metrics))
     if referrals and referrals["prevalence_is_stated"]:
-        text = table(headlines(referrals, SCREENING).items())
+        text = aligned(headlines(referrals, SCREENING).items())
         parts.append(f"Screening at a prevalence of {referrals['prevalence']:.1%}:\n{text}")
     if metrics["accuracy"] is not None:
         pairs = zip(metrics["classes"], metrics["confusion_matrix"], strict=True)
         rows = [[name, *counts] for name, counts in pairs]
-        parts.append(table([["truth \\ predicted", *metrics["classes"]], *rows], align=">"))
+        parts.append(aligned([["truth \\ predicted", *metrics["classes"]], *rows], align=">"))
     return "\n\n".join([*parts, *further_tasks_text(metrics), *_breakdown_text(metrics)])
 
 
 def further_tasks_text(metrics: Metrics) -> Iterator[str]:
-    for name, own in list(metrics["tasks"].items())[1:]:
-        if own["kind"] == "segmentation":
-            bounds = own["intervals"]["per_class"]
+    for name, task in list(metrics["tasks"].items())[1:]:
+        if task["kind"] == "segmentation":
+            bounds = task["intervals"]["per_class"]
             figures = {
                 f"Pixel AUPR, {lesion}": with_interval(scores["aupr"], bounds[lesion]["aupr"])
-                for lesion, scores in own["per_class"].items()
+                for lesion, scores in task["per_class"].items()
                 if scores["n"]
             }
         else:
-            figures = headlines(own)
-        if own["n"] and figures:
-            yield f"Task {name}, on {own['n']} with a truth:\n{table(figures.items())}"
+            figures = headlines(task)
+        if task["n"] and figures:
+            yield f"Task {name}, on {task['n']} with a true label:\n{aligned(figures.items())}"
 
 
 def _actions_text(metrics: Metrics) -> str:
     rows = [["truth \\ action", "n", *metrics["actions"], "share cleared"]]
     for name, task in metrics["tasks"].items():
-        for truth, own in task.get("actions_by_truth", {}).items():
+        for truth, counts in task.get("actions_by_truth", {}).items():
             title = f"{name}: {truth}" if len(metrics["tasks"]) > 1 else truth
-            if own["n"]:
+            if counts["n"]:
                 rows.append(
-                    [title, own["n"], *own["actions"].values(), _figure(own, "cleared_share")]
+                    [
+                        title,
+                        counts["n"],
+                        *counts["actions"].values(),
+                        _figure(counts, "cleared_share"),
+                    ]
                 )
-    return table(rows, align=">")
+    return aligned(rows, align=">")
 
 
 def _breakdown_text(metrics: Metrics) -> Iterator[str]:
     keys = [*("missed_share", "cleared_share") * bool(metrics["screening"]), "accuracy"]
     for column, groups in metrics["breakdown"].items():
         rows = [
-            [name, own["n"], own["n_labelled"], *(_figure(own, key) for key in keys)]
-            for name, own in groups.items()
+            [name, group["n"], group["n_labelled"], *(_figure(group, key) for key in keys)]
+            for name, group in groups.items()
         ]
-        yield table([[column, "n", "With a label", *(SHORT_TITLES[key] for key in keys)], *rows])
+        yield aligned([[column, "n", "With a label", *(SHORT_TITLES[key] for key in keys)], *rows])
 
 
 def _figure(metrics: Metrics, key: str) -> str:

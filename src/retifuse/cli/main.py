@@ -16,7 +16,7 @@ COULD_NOT_RUN = 2
 _REMEDIES: dict[int | None, str] = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space, and repeat the command."),
     **dict.fromkeys(
-        (errno.EACCES, errno.EPERM), "Check its rights, and that no other program has it open."
+        (errno.EACCES, errno.EPERM), "Check its permissions, and that no other program has it open."
     ),
     errno.EROFS: "Choose a place that can be written to.",
 }
@@ -32,7 +32,7 @@ class _Messages(logging.Handler):
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    # What these say of a damaged or oversized file is in that file's row.
+    # These libraries warn of damaged or oversized files, which the files' rows report already.
     warnings.filterwarnings("ignore", module=r"(PIL|pydicom)\b")
     log.handlers = [_Messages()]
     log.setLevel(logging.INFO)
@@ -45,5 +45,5 @@ def main() -> None:
         remedy = _REMEDIES.get(error.errno, "Check the path and its drive.")
         log.error("Error: %s%s. %s", place, error.strerror or error, remedy)
     except Exception:
-        traceback.print_exc()  # Python's own status, 1, would say that the work was done
+        traceback.print_exc()  # Python would exit with 1, which here means "done, with faults"
     sys.exit(COULD_NOT_RUN)

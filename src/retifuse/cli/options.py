@@ -15,7 +15,7 @@ from retifuse.errors import RetifuseError
 from retifuse.progress import log
 
 DONE_WITH_FAULTS = 1
-MODEL_HELP = "oct, fundus, a run, or a model folder."
+MODEL_HELP = "A starter (oct or fundus), a run, or a model folder."
 
 Data = Annotated[
     list[Path],
@@ -32,18 +32,20 @@ Models = Annotated[
     typer.Option(
         "--model",
         metavar="MODEL",
-        help=f"{MODEL_HELP} Twice for one of each modality. By default both starters.",
+        help=f"{MODEL_HELP} Repeat it to give one model for each modality. "
+        "By default, both starters are used.",
     ),
 ]
 By = Annotated[
     Literal["image", "eye", "patient", "visit"],
     typer.Option(
-        help="Sum up by eye, patient or visit: the worst picture of the latest visit counts."
+        help="Give one result for each eye, patient or visit. The worst picture decides; "
+        "for an eye or a patient, only the latest visit counts."
     ),
 ]
 Overlap = Annotated[
     Literal["exclude", "new-patients", "score"],
-    typer.Option(help="What to do with images and patient ids that the model has learnt from."),
+    typer.Option(help="What to do with images and patient ids that the model was trained on."),
 ]
 ShowIds = Annotated[
     bool, typer.Option("--show-ids", help="Let the report show file names and whole pictures.")
@@ -59,15 +61,20 @@ _Column = Annotated[
 _OptionalColumn = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="The heading, or `none` to go without.", rich_help_panel="Label table"
+        metavar="NAME",
+        help="The heading of that column, or `none` to use no such column.",
+        rich_help_panel="Label table",
     ),
 ]
-_Number = Annotated[int | None, typer.Option(help="In place of the recipe's.")]
+_Number = Annotated[int | None, typer.Option(help="Override the recipe's value.")]
 Command = Callable[..., None]
 
 
 def shared(group: Callable[..., dict[str, Any]]) -> Callable[[Command], Command]:
-    """A decorator that gives a command the group's options, and passes on what that returns."""
+    """Make a decorator that adds the parameters of `group` to a command as options.
+
+    The command receives the keyword arguments that `group` returns.
+    """
     added = inspect.signature(group).parameters
 
     def decorate(command: Command) -> Command:
@@ -76,8 +83,10 @@ def shared(group: Callable[..., dict[str, Any]]) -> Callable[[Command], Command]
             arguments = group(**{name: options.pop(name) for name in added})
             command(**options, **arguments)
 
-        own = inspect.signature(command).parameters.values()
-        parameters = [one for one in own if one.kind != one.VAR_KEYWORD] + [*added.values()]
+        declared = inspect.signature(command).parameters.values()
+        parameters = [item for item in declared if item.kind != item.VAR_KEYWORD] + [
+            *added.values()
+        ]
         vars(with_options)["__signature__"] = inspect.Signature(parameters)  # Typer reads this
         return with_options
 
@@ -88,7 +97,7 @@ def shared(group: Callable[..., dict[str, Any]]) -> Callable[[Command], Command]
 def reads_labels(
     class_map: _Map = None,
     classes: Annotated[
-        str | None, typer.Option(metavar="A,B,C", help="The main task's scale, mildest first.")
+        str | None, typer.Option(metavar="A,B,C", help="The main task's classes, mildest first.")
     ] = None,
     refer_from: Annotated[
         str | None, typer.Option(metavar="CLASS", help="The mildest class that is referred.")
@@ -98,7 +107,7 @@ def reads_labels(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="The labels' heading. Repeat it for further tasks.",
+            help="The heading of the label column. Repeat it for further tasks.",
             rich_help_panel="Label table",
         ),
     ] = None,
@@ -130,11 +139,12 @@ def trains(
         Path | None,
         typer.Option(
             metavar="FILE|DIR",
-            help="The first stream's own weights, or a folder in place of the hub.",
+            help="A weights file for the first backbone, or a folder to use in place of the hub.",
         ),
     ] = None,
     device: Annotated[
-        str | None, typer.Option(help="cuda, cuda:N, mps or cpu. By default the fastest.")
+        str | None,
+        typer.Option(help="Choose cuda, cuda:N, mps or cpu. The default is the fastest."),
     ] = None,
     show_ids: ShowIds = False,
 ) -> dict[str, Any]:
@@ -153,7 +163,7 @@ def resumable() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        log.error("Stopped. The same command goes on from here.")
+        log.error("Stopped. Run the same command again to resume.")
         raise
 
 
@@ -173,7 +183,7 @@ def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, str]:
 
 
 def parse_settings(pairs: list[str] | None) -> dict[str, object]:
-    """Values are TOML; a bare word is text."""
+    """Parse KEY=VALUE pairs. A value is read as TOML, or else as text."""
     settings: dict[str, object] = {}
     for key, text in parse_pairs("--set", pairs).items():
         try:

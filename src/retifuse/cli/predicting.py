@@ -25,10 +25,10 @@ def predict(
     models: Models = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="FILE.csv or FILE.jsonl. By default rows are printed."),
+        typer.Option("--output", "-o", help="Write to FILE.csv or FILE.jsonl instead of printing."),
     ] = None,
     heatmaps: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write an overlay for each labelled image.")
+        Path | None, typer.Option(metavar="DIR", help="Write a heat map for each classified image.")
     ] = None,
     lesions: Annotated[
         Path | None,
@@ -36,7 +36,10 @@ def predict(
     ] = None,
     name_pattern: Annotated[
         str | None,
-        typer.Option(metavar="PATTERN", help="How paths give ids, as in '{patient}_{eye}'."),
+        typer.Option(
+            metavar="PATTERN",
+            help="Read ids from file paths with a pattern such as '{patient}_{eye}'.",
+        ),
     ] = None,
     by: By = "image",
     dicom_reports: Annotated[
@@ -47,7 +50,7 @@ def predict(
         str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")
     ] = None,
 ) -> None:
-    """Classify images: a row for each, and for each B-scan of a volume. With -o, it resumes."""
+    """Classify images and OCT volumes. With -o, an interrupted run can be resumed."""
     with resumable() if output else nullcontext():
         statuses = retifuse.predict(
             inputs,
@@ -71,17 +74,20 @@ def embed(
     output: Annotated[
         Path,
         typer.Option(
-            "--output", "-o", metavar="FILE.npz", help="Gets `file`, `frame` and `embedding`."
+            "--output",
+            "-o",
+            metavar="FILE.npz",
+            help="The file for the arrays `file`, `frame` and `embedding`.",
         ),
     ],
     model: Annotated[
         str | None,
         typer.Option(
-            "--model", metavar="MODEL", help=f"{MODEL_HELP} By default the images' starter."
+            "--model", metavar="MODEL", help=f"{MODEL_HELP} The default is the matching starter."
         ),
     ] = None,
 ) -> None:
-    """Save the features that a model's last layer takes, for each image."""
+    """Save each image's embedding: the input of the model's last layer."""
     embeddings = retifuse.embed(inputs, output, model=model)
     log.info("%r.", embeddings)
     finish(with_faults=any(row.status == "error" for row in embeddings.left_out))

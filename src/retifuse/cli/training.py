@@ -16,8 +16,9 @@ from retifuse.cli.options import (
     resumable,
     trains,
 )
+from retifuse.tabular import aligned
 
-_RECIPES = "oct, fundus, oct-quick, fundus-quick, conv-vit, fundus-concat or FILE.toml."
+_RECIPES = "Choose oct, fundus, oct-quick, fundus-quick, conv-vit, fundus-concat or FILE.toml."
 
 
 @reads_labels
@@ -28,28 +29,37 @@ def train(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="RUN", help="The run's folder.")
     ],
-    recipe: Annotated[str | None, typer.Option(help=f"{_RECIPES} By default, by modality.")] = None,
+    recipe: Annotated[
+        str | None, typer.Option(help=f"{_RECIPES} The default depends on the modality.")
+    ] = None,
     start_from: Annotated[
         str | None,
-        typer.Option("--from", metavar="MODEL", help="Go on from this model, with its recipe."),
+        typer.Option("--from", metavar="MODEL", help="Fine-tune this model, with its recipe."),
     ] = None,
     backbone: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="A timm backbone, in place of the recipe's streams."),
     ] = None,
     folds: Annotated[
-        int | None, typer.Option(metavar="N", help="Cross-validate; the run is then an ensemble.")
+        int | None,
+        typer.Option(
+            metavar="N", help="Cross-validate in N folds, and predict with their ensemble."
+        ),
     ] = None,
     fold_column: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Leave out each of its values in turn, such as sites."),
+        typer.Option(
+            metavar="NAME", help="Make a fold of each value in this column, such as each site."
+        ),
     ] = None,
     split_seed: Annotated[
-        int | None, typer.Option(help="Of the split or the folds, apart from --seed.")
+        int | None, typer.Option(help="The seed of the split or the folds, independent of --seed.")
     ] = None,
     by: Annotated[
         Literal["image", "eye"] | None,
-        typer.Option(help="eye: a label is true of an eye, and need not show in all its pictures."),
+        typer.Option(
+            help="With eye, a label belongs to an eye and need not show in each of its pictures."
+        ),
     ] = None,
     **options: Any,
 ) -> None:
@@ -60,7 +70,7 @@ def train(
     if by_fold := (run.metrics() or {}).get("folds"):
         from retifuse.reports.folds import fold_table
 
-        display.show(display.table(fold_table(by_fold)) + "\n")
+        display.show(aligned(fold_table(by_fold)) + "\n")
     display.show(display.run_text(run))
     finish(with_faults=any(finding["kind"] == "unreadable" for finding in run.findings()))
 
@@ -73,22 +83,23 @@ def compare(
     recipe: Annotated[str, typer.Option(help=_RECIPES)],
     output: Folder,
     against: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A timm backbone as a further row.")
+        list[str] | None, typer.Option(metavar="NAME", help="Also compare with this timm backbone.")
     ] = None,
     external: Annotated[
-        Path | None, typer.Option(metavar="DATA", help="Score every row on this external set, too.")
+        Path | None,
+        typer.Option(metavar="DATA", help="Also score every variant on this external set."),
     ] = None,
     external_map: Annotated[
-        list[str] | None, typer.Option(metavar="FROM=TO", help="As --map, for the external set.")
+        list[str] | None, typer.Option(metavar="FROM=TO", help="Like --map, for the external set.")
     ] = None,
     seeds: Annotated[int, typer.Option(help="Repeat the training this many times.")] = 1,
     tune: Annotated[
         bool,
-        typer.Option("--tune", help="Train every variant in full; by default they are frozen."),
+        typer.Option("--tune", help="Fine-tune the backbones. By default they are frozen."),
     ] = False,
     **options: Any,
 ) -> None:
-    """Find out whether fusion helps: the papers' experiments on your data. Resumes, like train."""
+    """Test on your data whether fusing backbones helps. An interrupted run can be resumed."""
     result = retifuse.compare(
         data,
         output,

@@ -81,12 +81,15 @@ def compare(
     if not tune and (masks := segmentation_task(tasks)):
         log.warning("The task %s is left out; --tune compares with and without it.", masks.name)
         experiment.dataset = replace(experiment.dataset, tasks=classification_tasks(tasks))
-    other = None if external is None else ExternalSet(external, tasks[0], external_map or {})
+    external_set = None if external is None else ExternalSet(external, tasks[0], external_map or {})
     pool = stream_pool(plan, [against] if isinstance(against, str) else against)
-    digests = [experiment.identity, *([digest_data(other.dataset.cases)] if other else [])]
+    digests = [
+        experiment.identity,
+        *([digest_data(external_set.dataset.cases)] if external_set else []),
+    ]
     mapping = [sorted(external_map.items())] if external_map else []
     experiment.identity = json.dumps([digests, against, seeds, tune, *mapping])
-    where, result = pick_device(device), run.folder / RESULT_FILE
+    torch_device, result = pick_device(device), run.folder / RESULT_FILE
     run.check_is_ours(plan, experiment.identity)
     if result.exists():
         log.info("%s is already finished", run.folder)
@@ -97,8 +100,8 @@ def compare(
         with experiment.claimed():
             if not result.exists():  # by another command, meanwhile
                 first = Network(streams[:1], FusionSpec(), HeadSpec(), tasks[:1])
-                with experiment.prepared(where, first) as setup:
-                    write_json(result, asdict(_carry_out(study, experiment, setup, other)))
+                with experiment.prepared(torch_device, first) as setup:
+                    write_json(result, asdict(_run_study(study, experiment, setup, external_set)))
     run.drop_checkpoint()
     with readable(result, "Delete it, and repeat the command to compare anew."):
         return Comparison(**json.loads(result.read_bytes()))
@@ -113,7 +116,7 @@ class _Study(NamedTuple):
     show_ids: bool
 
 
-def _carry_out(
+def _run_study(
     study: _Study, experiment: Experiment, setup: Setup, external: ExternalSet | None
 ) -> Comparison:
     recipe, run, dataset = experiment.recipe, experiment.run, experiment.dataset
@@ -157,18 +160,18 @@ def _carry_out(
     variants = list_variants(recipe, study.pool, cnns, segmentation_task(data.tasks))
     probabilities = _probabilities(trials, variants, study.seeds)
     rows = _described(variants, Costs(recipe, study.pool, study.streams, data.tasks))
-    own = probabilities[:, :, : len(test)]
-    for row, figures in zip(rows, score_variants(own, truth), strict=True):
+    internal = probabilities[:, :, : len(test)]
+    for row, figures in zip(rows, score_variants(internal, truth), strict=True):
         row |= figures
     if external:
-        theirs = score_variants(probabilities[:, :, len(test) :], external_truth)
-        for row, figures in zip(rows, theirs, strict=True):
+        external_scores = score_variants(probabilities[:, :, len(test) :], external_truth)
+        for row, figures in zip(rows, external_scores, strict=True):
             row |= {f"external_{key}": value for key, value in figures.items()}
     findings = run.findings()
     write_comparison(
         run.folder,
         rows,
-        own[:, 0].argmax(axis=-1),
+        internal[:, 0].argmax(axis=-1),
         [dataset.cases[at] for at in test],
         recipe,
         findings,
@@ -184,7 +187,7 @@ def _carry_out(
 
 
 def _probabilities(trials: Trials, variants: Sequence[Variant], seeds: int) -> Floats:
-    """By variant, seed, image and class."""
+    """Return the probabilities by variant, seed, image and class."""
     first, results = trials.recipe.training.seed, dict[Variant, Floats]()
     for number, variant in enumerate(variants):
         log.info("Variant %d of %d: %s", number + 1, len(variants), variant.name)
@@ -197,11 +200,13 @@ def _probabilities(trials: Trials, variants: Sequence[Variant], seeds: int) -> F
 
 
 def _voters(variants: Sequence[Variant]) -> list[Variant]:
-    return [one for one in variants if one.kind == "subset" and len(one.streams) == 1]
+    return [
+        variant for variant in variants if variant.kind == "subset" and len(variant.streams) == 1
+    ]
 
 
 def _described(variants: Sequence[Variant], costs: Costs) -> list[dict[str, Any]]:
-    measured = {one: costs.of(one) for one in variants if one.kind != "vote"}
+    measured = {item: costs.of(item) for item in variants if item.kind != "vote"}
     return [
         {
             "variant": variant.name,

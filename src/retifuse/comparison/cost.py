@@ -23,7 +23,7 @@ BATCH = 8
 
 
 class Cost(NamedTuple):
-    """For one image."""
+    """The cost of predicting one image."""
 
     parameters: float
     macs: float
@@ -61,7 +61,7 @@ class Costs:
 
 
 def measure(module: nn.Module, batch: Tensor) -> Cost:
-    """On the CPU, in float32. Fused attention would hide its products from the counter."""
+    """Measure on the CPU in float32. Fused attention is off, as the counter cannot see it."""
     module.cpu().eval().requires_grad_(False)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         module(batch[:1])

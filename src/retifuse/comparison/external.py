@@ -26,7 +26,7 @@ from retifuse.training.run import IMAGE_CACHE
 
 
 class ExternalSet:
-    """Its test split if it has one, else all of it."""
+    """An external data set: its test split if it has one, and otherwise all of it."""
 
     def __init__(self, data: Data, task: Task, pairs: Mapping[str, str]) -> None:
         class_map = ClassMap(pairs, "--external-map")
@@ -43,27 +43,24 @@ class ExternalSet:
     def prepare(
         self, folder: Path, settings: Preprocessing, record: SplitRecord, notes: list[str]
     ) -> tuple[NDArray[Any], Indices, Truth]:
-        """The images, which of them to score, and the truth of those."""
+        """Return the preprocessed images, the rows to score, and their truth."""
         index, _ = fill_caches(folder, self.dataset, settings)
-        own = copy_groups(index.hashes)
+        copies = copy_groups(index.hashes)
         is_usable = np.array([facts.frames == 1 for facts in index.facts])
-        trained, tuned = TrainingProvenance(record).look_up(index.hashes, index.patients)
-        rows = np.flatnonzero(is_usable & ~np.any(trained | tuned, axis=0))
+        trained, validated = TrainingProvenance(record).look_up(index.hashes, index.patients)
+        rows = np.flatnonzero(is_usable & ~np.any(trained | validated, axis=0))
         if not len(rows):
             raise RetifuseError(f"{self.dataset.source} has no single, readable image that is new.")
-        if left_out := len(own) - len(rows):
+        if left_out := len(copies) - len(rows):
             notes.append(
                 f"{left_out} external images are not scored: unreadable, volumes, or of the "
                 "training's images or patient ids."
             )
-        cases, classes = (
-            [index.cases[at] for at in rows],
-            self.merge.scored.classes,
-        )
+        cases, classes = [index.cases[at] for at in rows], self.merge.scored.classes
         truth = Truth(
             task=self.merge.scored,
             targets=np.array([classes.index(case.label) for case in cases]),
-            groups=inseparable_groups([case.patient for case in cases], own[rows]),
+            groups=inseparable_groups([case.patient for case in cases], copies[rows]),
             merging=np.eye(len(classes))[
                 [classes.index(name) for name in self.merge.targets.values()]
             ],

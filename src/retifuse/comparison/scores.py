@@ -30,15 +30,15 @@ class Truth:
 
 
 def vote(members: Sequence[Floats]) -> Floats:
-    """The share of the votes. The mean probability breaks ties, and only ties."""
-    ballots = [np.eye(one.shape[-1])[one.argmax(axis=-1)] for one in members]
+    """Return each class's share of the votes. The mean probability only breaks ties."""
+    ballots = [np.eye(member.shape[-1])[member.argmax(axis=-1)] for member in members]
     return np.asarray(
         (np.sum(ballots, axis=0) + np.mean(members, axis=0) / 2) / (len(members) + 0.5)
     )
 
 
 def score_variants(probabilities: Floats, truth: Truth) -> list[dict[str, object]]:
-    """`probabilities` are by variant, seed, image and class. The first variant is the reference.
+    """Score `probabilities`, by variant, seed, image and class, against the first variant.
 
     Each round of the bootstrap draws patients, the same for every variant, and seeds.
     """
@@ -64,26 +64,33 @@ def _balanced_accuracy(is_right: np.ndarray, targets: Indices, weights: Floats) 
 
 
 def _paired(
-    by_seed: Floats, reference: Floats, own: Floats, theirs: Floats, *, is_reference: bool
+    by_seed: Floats,
+    reference: Floats,
+    rounds: Floats,
+    reference_rounds: Floats,
+    *,
+    is_reference: bool,
 ) -> dict[str, object]:
-    low, high = np.percentile(own, [2.5, 97.5]).tolist()
-    least, most = np.percentile(own - theirs, [2.5, 97.5]).round(9).tolist()
-    finding = BETTER if least > 0 else WORSE if most < 0 else UNCLEAR
+    low, high = np.percentile(rounds, [2.5, 97.5]).tolist()
+    difference_low, difference_high = (
+        np.percentile(rounds - reference_rounds, [2.5, 97.5]).round(9).tolist()
+    )
+    finding = BETTER if difference_low > 0 else WORSE if difference_high < 0 else UNCLEAR
     return {
         "balanced_accuracy": float(by_seed.mean()),
         "balanced_accuracy_low": low,
         "balanced_accuracy_high": high,
         "seed_sd": float(by_seed.std(ddof=1)) if len(by_seed) > 1 else None,
         "difference": float(by_seed.mean() - reference.mean()),
-        "difference_low": least,
-        "difference_high": most,
+        "difference_low": difference_low,
+        "difference_high": difference_high,
         "verdict": REFERENCE if is_reference else finding,
     }
 
 
 def _other_figures(by_seed: Floats, truth: Truth) -> dict[str, object]:
-    scores = [Scorer(truth.task, truth.targets, one).score() for one in by_seed]
+    scores = [Scorer(truth.task, truth.targets, item).score() for item in by_seed]
     keys = {name: Key(name) for name in _OVERALL if Key(name) in scores[0]}
     keys |= {f"{name}_{of}": Key(name, of) for of in truth.task.classes for name in _BY_CLASS}
-    means = {column: float(np.mean([one[key] for one in scores])) for column, key in keys.items()}
+    means = {column: float(np.mean([item[key] for item in scores])) for column, key in keys.items()}
     return {"n": len(truth.targets)} | {k: None if math.isnan(v) else v for k, v in means.items()}

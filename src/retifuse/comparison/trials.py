@@ -30,15 +30,15 @@ from retifuse.training.stages import build_network, run_stages
 class Stacked:
     """The run's images, followed by those of an external set."""
 
-    def __init__(self, own: NDArray[Any], external: NDArray[Any]) -> None:
-        self.own, self.external = own, external
+    def __init__(self, first: NDArray[Any], second: NDArray[Any]) -> None:
+        self.first, self.second = first, second
 
     def __len__(self) -> int:
-        return len(self.own) + len(self.external)
+        return len(self.first) + len(self.second)
 
     def __getitem__(self, rows: Indices) -> NDArray[Any]:
-        count = len(self.own)
-        return np.stack([self.own[at] if at < count else self.external[at - count] for at in rows])
+        count = len(self.first)
+        return np.stack([self.first[at] if at < count else self.second[at - count] for at in rows])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class Trials:
     folder: Path
 
     def probabilities(self, number: int, variant: Variant, seed: int) -> Floats:
-        """For the scored images."""
+        """Train the variant unless it is done, and return its probabilities for `scored`."""
         work = self.folder / f"variant-{number}-seed-{seed}"
         path = work.with_suffix(".npy")
         if not path.exists():
@@ -86,7 +86,7 @@ class Trials:
         return network, data.inputs
 
     def _from_scratch(self, at: int, seed: int) -> Path:
-        """A stream without pretrained weights is trained alone, once, and frozen after that."""
+        """Train a stream that has no pretrained weights, once, and return its weights file."""
         work = self.folder / f"stream-{at}-seed-{seed}"
         weights = work.with_suffix(".safetensors")
         if not weights.exists():
@@ -108,10 +108,8 @@ class Trials:
         if _is_untrained(self.pool[at]):
             checkpoints.load_weights(self._from_scratch(at, seed), stream)
             name += f"-{seed}"
-        rows, path = (
-            np.concatenate([self.data.train, self.data.val, self.scored]),
-            self.folder / f"{name}.npy",
-        )
+        rows = np.concatenate([self.data.train, self.data.val, self.scored])
+        path = self.folder / f"{name}.npy"
         return cached_outputs(stream, self.data.inputs, rows, self.hardware, path, maps=maps)
 
     def _save_probabilities(self, path: Path, network: Network, inputs: NDArray[Any]) -> None:
@@ -123,7 +121,7 @@ class Trials:
             np.save(file, logits.double().softmax(1).numpy())
 
     def _seeded(self, recipe: Recipe, seed: int) -> Recipe:
-        """With --tune, a recipe that would freeze its streams tunes them jointly."""
+        """Set the seed. With --tune, a recipe with frozen streams tunes them jointly."""
         tuning = "joint" if recipe.training.tuning == "frozen" else recipe.training.tuning
         training = recipe.training.model_copy(update={"seed": seed, "tuning": tuning})
         return recipe.model_copy(update={"training": training})

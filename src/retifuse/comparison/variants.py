@@ -19,7 +19,7 @@ Kind = Literal["full", "subset", "fusion", "attention", "vote", "segmentation", 
 class Variant:
     name: str
     kind: Kind
-    streams: tuple[int, ...]  # places among the recipe's streams and, after those, the comparators
+    streams: tuple[int, ...]  # indices into the recipe's streams, followed by the comparators
     fusion: FusionSpec
     toggled: tuple[int, ...] = ()  # streams whose attention is the opposite of the recipe's
 
@@ -30,7 +30,7 @@ class Variant:
         )
 
     def tasks(self, tasks: Sequence[Task]) -> Sequence[Task]:
-        """Only the recipe's first stream carries a segmentation task."""
+        """Return the variant's tasks. Only the recipe's first stream can do segmentation."""
         has_masks = self.kind != "segmentation" and self.streams[0] == 0
         return tasks if has_masks else classification_tasks(tasks)
 
@@ -39,7 +39,7 @@ class Variant:
 
 
 def stream_pool(recipe: Recipe, against: Sequence[str]) -> list[StreamSpec]:
-    """A comparator is pooled like the recipe's first stream."""
+    """Return the recipe's streams and the comparators, which pool like the first stream."""
     try:
         others = [StreamSpec(backbone=name, pool=recipe.streams[0].pool) for name in against]
     except ValidationError:
@@ -50,33 +50,33 @@ def stream_pool(recipe: Recipe, against: Sequence[str]) -> list[StreamSpec]:
 def list_variants(
     recipe: Recipe, pool: Sequence[StreamSpec], cnns: Sequence[int], masks: Task | None = None
 ) -> list[Variant]:
-    """The full model comes first. `cnns` are the recipe's convolutional streams."""
-    names, own = _short_names(pool), tuple(range(len(recipe.streams)))
+    """List the variants, the full model first. `cnns` are the recipe's convolutional streams."""
+    names, full = _short_names(pool), tuple(range(len(recipe.streams)))
 
     def named(streams: Sequence[int]) -> str:
         return " + ".join(names[at] for at in streams)
 
-    subsets = [part for count in range(len(own) - 1, 0, -1) for part in combinations(own, count)]
-    variants = [Variant(named(own), "full", own, recipe.fusion)]
+    subsets = [part for count in range(len(full) - 1, 0, -1) for part in combinations(full, count)]
+    variants = [Variant(named(full), "full", full, recipe.fusion)]
     variants += [Variant(named(part), "subset", part, recipe.fusion) for part in subsets]
-    if len(own) > 1:
+    if len(full) > 1:
         method = "sum" if recipe.fusion.method == "concat" else "concat"
         other = recipe.fusion.model_copy(update={"method": method})
-        variants.append(Variant(f"{named(own)}, {method}", "fusion", own, other))
+        variants.append(Variant(f"{named(full)}, {method}", "fusion", full, other))
     # Conv-ViT's Table 6: each CNN, the CNNs together, and all streams under either fusion.
-    attended = {own, tuple(cnns), *((at,) for at in cnns)} if cnns else set()
+    attended = {full, tuple(cnns), *((at,) for at in cnns)} if cnns else set()
     change = "without attention" if any(pool[at].attention for at in cnns) else "with attention"
     variants += [
         Variant(f"{v.name}, {change}", "attention", v.streams, v.fusion, tuple(cnns))
         for v in variants
         if v.streams in attended
     ]
-    if len(own) > 1:
-        variants.append(Variant("majority vote", "vote", own, recipe.fusion))
+    if len(full) > 1:
+        variants.append(Variant("majority vote", "vote", full, recipe.fusion))
     if masks:
-        name = f"{named(own)}, without {masks.name}"
-        variants.append(Variant(name, "segmentation", own, recipe.fusion))
-    others = range(len(own), len(pool))
+        name = f"{named(full)}, without {masks.name}"
+        variants.append(Variant(name, "segmentation", full, recipe.fusion))
+    others = range(len(full), len(pool))
     return variants + [Variant(names[at], "comparator", (at,), recipe.fusion) for at in others]
 
 

@@ -63,5 +63,5 @@ def _tally(rows: Rows) -> str:
     counts = Counter(row["verdict"] for row in rows)
     return (
         f"Of the {len(rows)} other variants, {counts[BETTER]} did better and {counts[WORSE]} "
-        f"worse; {counts[UNCLEAR]} cannot be told from it with these images."
+        f"worse; {counts[UNCLEAR]} show no clear difference on these images."
     )

@@ -35,13 +35,13 @@ def write_comparison(
     show_ids: bool,
     **content: object,
 ) -> None:
-    """`labels` are the first seed's, by variant and case."""
+    """Write the tables and the report. `labels` are the first seed's, by variant and case."""
     write_table(folder / "comparison.csv", rows)
     report, names = Report(folder), [row["variant"] for row in rows]
     by_sample = [
         {"file": case.name, "truth": case.label}
-        | {name: classes[label] for name, label in zip(names, answers, strict=True)}
-        for case, answers in zip(cases, labels.T.tolist(), strict=True)
+        | {name: classes[label] for name, label in zip(names, predicted, strict=True)}
+        for case, predicted in zip(cases, labels.T.tolist(), strict=True)
     ]
     write_table(folder / "by_sample.csv", by_sample)
     report.add_figure("differences", _differences_plot(rows))
@@ -81,9 +81,9 @@ def write_comparison(
 
 
 def _disputed(is_right: np.ndarray, truth: Indices) -> Iterator[int]:
-    """The cases on which the variants disagree most, from each class in turn."""
-    discord = is_right.var(axis=0)
-    order = [at for at in np.argsort(-discord, kind="stable").tolist() if discord[at]]
+    """Yield the cases on which the variants disagree most, from each class in turn."""
+    disagreement = is_right.var(axis=0)
+    order = [at for at in np.argsort(-disagreement, kind="stable").tolist() if disagreement[at]]
     turns: Counter[int] = Counter()
     turn_of = {}
     for at in order:

@@ -59,8 +59,8 @@ class Audit:
         return asdict(self)
 
     def to_dataframe(self, library: tabular.Library = "pandas") -> Any:
-        """A row for each finding."""
-        rows = [asdict(one) | {"files": ", ".join(one.files)} for one in self.findings]
+        """Return a table with a row for each finding."""
+        rows = [asdict(finding) | {"files": ", ".join(finding.files)} for finding in self.findings]
         return tabular.to_dataframe(rows, library, ["severity", "kind", "message", "files"])
 
     def __repr__(self) -> str:
@@ -71,9 +71,11 @@ class Audit:
         return tabular.as_html(*self._shown())
 
     def _shown(self) -> tuple[tabular.Rows, str]:
-        """Each kind of finding with its first case, and a line about the data."""
-        kinds = Counter((one.severity, one.kind) for one in self.findings)
-        firsts = {(one.severity, one.kind): one.message for one in reversed(self.findings)}
+        """Return a row for each kind of finding, with its first example, and a caption."""
+        kinds = Counter((finding.severity, finding.kind) for finding in self.findings)
+        firsts = {
+            (finding.severity, finding.kind): finding.message for finding in reversed(self.findings)
+        }
         rows = [
             {"severity": key[0], "kind": key[1], "count": count, "first": firsts[key]}
             for key, count in kinds.items()
@@ -94,7 +96,9 @@ def audit(
 ) -> Audit:
     """Read every image of `data`, and write the result as JSON to `output` if that is given."""
     if output and Path(output).exists() and not has_json_keys(Path(output), ["findings", "layout"]):
-        raise RetifuseError(f"{output} is no earlier audit, and would be lost. Choose another -o.")
+        raise RetifuseError(
+            f"{output} is not an earlier audit, and would be lost. Choose another -o."
+        )
     specs = task_specs((), columns.labels if columns else (), classes, refer_from)
     dataset = load_dataset(data, columns, specs, all_masks=True)
     keys = dict.fromkeys(key for case in dataset.cases for key in case.masks)
@@ -116,7 +120,9 @@ def audit(
 
 def audit_index(dataset: Dataset, index: DatasetIndex, copies: Indices) -> Audit:
     cases, patients, tasks = index.cases, index.patients, classification_tasks(dataset.tasks)
-    in_split = {name: own for name in SPLITS if (own := [c for c in cases if c.split == name])}
+    in_split = {
+        name: members for name in SPLITS if (members := [c for c in cases if c.split == name])
+    }
     groups = inseparable_groups(patients, copies)
     by_task = {task.name: _count_classes(cases, task) for task in dataset.tasks}
     findings = [
@@ -127,10 +133,10 @@ def audit_index(dataset: Dataset, index: DatasetIndex, copies: Indices) -> Audit
         *_similar_patients(cases),
     ]
     for at, task in enumerate(tasks):
-        lead = f"For {task.name}: " if at else ""
+        prefix = f"For {task.name}: " if at else ""
         warnings = [("shortcut", text) for text in describe_shortcuts(index, groups, task.name)]
         warnings += [("imbalance", text) for text in _imbalance(by_task[task.name])]
-        findings += [Finding(kind, "warning", [], lead + text) for kind, text in warnings]
+        findings += [Finding(kind, "warning", [], prefix + text) for kind, text in warnings]
     spellings = {patient_key(patient): patient for patient in reversed(patients)}
     return Audit(
         layout=dataset.layout,
@@ -140,10 +146,11 @@ def audit_index(dataset: Dataset, index: DatasetIndex, copies: Indices) -> Audit
         by_class=by_task[tasks[0].name],
         by_task=by_task,
         by_source=dict(Counter(case.source for case in cases)),
-        by_split={name: _count_classes(own, tasks[0]) for name, own in in_split.items()},
-        images_by_split={name: len(own) for name, own in in_split.items()},
+        by_split={name: _count_classes(members, tasks[0]) for name, members in in_split.items()},
+        images_by_split={name: len(members) for name, members in in_split.items()},
         patients_by_split={
-            name: count_patients(case.patient for case in own) for name, own in in_split.items()
+            name: count_patients(case.patient for case in members)
+            for name, members in in_split.items()
         },
         by_patient=dict(Counter(spellings[patient_key(p)] for p in patients if p).most_common()),
         findings=sorted(findings, key=lambda finding: (finding.severity, finding.kind)),
@@ -151,7 +158,7 @@ def audit_index(dataset: Dataset, index: DatasetIndex, copies: Indices) -> Audit
 
 
 def _count_classes(cases: list[Case], task: Task) -> dict[str, int]:
-    """Of a segmentation task, the images that have a mask of each class."""
+    """Count the images of each class. For segmentation, count those that have its mask."""
     if task.kind == "segmentation":
         return {name: sum(mask_column(name) in c.targets for c in cases) for name in task.classes}
     counts = Counter(case.targets.get(task.name) for case in cases)
@@ -171,13 +178,13 @@ def _unusable(dataset: Dataset, index: DatasetIndex) -> Iterator[Finding]:
 
 
 def _copies(index: DatasetIndex, copies: Indices, tasks: Sequence[Task]) -> Iterator[Finding]:
-    for members in _shared(copies.tolist()).values():
+    for members in _repeated(copies.tolist()).values():
         cases = [index.cases[at] for at in members]
         files = [case.name for case in cases]
         is_exact = len({index.hashes.digests[at].tobytes() for at in members}) == 1
         what = f"{len(files)} {'exact' if is_exact else 'near'} copies"
         splits = [case.split for case in cases if case.split]
-        by_task = [[one for case in cases if (one := case.targets.get(t.name))] for t in tasks]
+        by_task = [[label for case in cases if (label := case.targets.get(t.name))] for t in tasks]
         conflicts = [", ".join(labels) for labels in by_task if len(set(labels)) > 1]
         if conflicts:
             message = f"{what} have different labels ({'; '.join(conflicts)}); grade them again"
@@ -190,7 +197,7 @@ def _copies(index: DatasetIndex, copies: Indices, tasks: Sequence[Task]) -> Iter
 
 
 def _crossing_patients(cases: list[Case]) -> Iterator[Finding]:
-    for patient, members in _shared(patient_key(case.patient) for case in cases).items():
+    for patient, members in _repeated(patient_key(case.patient) for case in cases).items():
         splits = Counter(cases[index].split for index in members if cases[index].split)
         if patient and len(splits) > 1:
             spread = ", ".join(f"{splits[name]} in {name}" for name in SPLITS if name in splits)
@@ -208,7 +215,7 @@ def _unknown_patients(cases: list[Case]) -> Iterator[Finding]:
 
 
 def _similar_patients(cases: list[Case]) -> Iterator[Finding]:
-    for members in _shared(patient_key(case.patient) for case in cases).values():
+    for members in _repeated(patient_key(case.patient) for case in cases).values():
         if len(ids := sorted({cases[at].patient.upper() for at in members})) > 1:
             message = f"{' and '.join(ids)} may be one patient, and are kept in one split"
             files = [cases[index].name for index in members]
@@ -222,8 +229,8 @@ def _imbalance(by_class: dict[str, int]) -> Iterator[str]:
         yield f"{common} has {many} images and {rare} has {few}; judge by balanced accuracy"
 
 
-def _shared(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:
-    """The positions of each key that occurs more than once."""
+def _repeated(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:
+    """Return the positions of each key that occurs more than once."""
     positions = defaultdict(list)
     for index, key in enumerate(keys):
         positions[key].append(index)

@@ -23,7 +23,7 @@ _WORD_BREAK = re.compile(
 
 
 def split_eye(text: str) -> tuple[str, str]:
-    """The one eye that a heading or cell names, and its other words: `GradeOD` is right, Grade."""
+    """Split a heading or cell into its eye and its other words: `GradeOD` is right and Grade."""
     words = re.findall(r"[^\W_]+", _WORD_BREAK.sub(" ", without_legend(text)))
     named = [word for word in words if parse_eye(word)]
     named = [word for word in named if len(word) > 1] or named  # `LE R grade` is of the left eye
@@ -33,35 +33,36 @@ def split_eye(text: str) -> tuple[str, str]:
 
 
 def eye_in(cell: str) -> str:
-    """The eye, if the cell says nothing else: `R`, `Right eye`, `Right (OD)`."""
+    """Return the eye if the cell names nothing else, as in `R`, `Right eye` or `Right (OD)`."""
     eye, rest = split_eye(cell)
     return parse_eye(cell) or ("" if rest else eye)
 
 
 def headers_by_eye(header: Sequence[str], columns: WantedColumns) -> dict[str, list[str]]:
-    """The header as each eye reads it; empty unless each eye has an image column.
+    """Return a header for each eye, or nothing unless each eye has an image column.
 
-    A shared column such as `Grade` may be the worse eye's, so it is no label unless it is named.
+    A shared column such as `Grade` may hold the worse eye's grade, so it is used as the label only
+    if the user names it.
     """
     pairs, by_eye = list(map(split_eye, header)), {}
     for eye in EYES:
-        own = [rest if side == eye else "" for side, rest in pairs]
-        if "image" not in (places := find_places(own, columns)):
+        of_eye = [rest if side == eye else "" for side, rest in pairs]
+        if "image" not in (places := find_places(of_eye, columns)):
             return {}
         shared = ["" if side or is_label_choice(rest, columns) else rest for side, rest in pairs]
-        taken = set(map(plain_key, own))
+        taken = set(map(plain_key, of_eye))
         shared = ["" if plain_key(heading) in taken else heading for heading in shared]
         for role, at in find_places(shared, columns).items():
             shared[at] = "" if role in places else shared[at]
         if "patient" not in find_places(shared, columns):  # a row is a patient
             is_named = columns.patient is not None
             shared = ["patient" if plain_key(h) == "id" and not is_named else h for h in shared]
-        by_eye[eye] = [one or other for one, other in zip(own, shared, strict=True)]
+        by_eye[eye] = [specific or common for specific, common in zip(of_eye, shared, strict=True)]
     return by_eye
 
 
 def stacked(upper: Sequence[str], lower: Sequence[str]) -> list[str]:
-    """Two header rows as one. An upper heading also covers the empty cells to its right."""
+    """Merge two header rows. An upper heading also covers the empty cells to its right."""
     header, group = [], ""
     for above, below in zip_longest(upper, lower, fillvalue=""):
         group = above or group

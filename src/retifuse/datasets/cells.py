@@ -22,15 +22,16 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOK_SUFFIXES)
 MAX_TABLE_BYTES = 200 * 1024**2
 _HEADER_WITHIN = 30  # rows; titles and export details may stand above it
-_EXACT_DIGITS = 15  # that a spreadsheet's number, or any float, is sure to keep
-# What spreadsheets save. Among all encodings, a few accented letters often fit a wrong one best.
+_EXACT_DIGITS = 15  # the digits that a float, and so a spreadsheet, always keeps
+# The encodings that spreadsheets save. With more candidates, a wrong one often fits best:
+# cp1250 is absent because most French, Spanish and Portuguese tables would be read as cp1250.
 _ENCODINGS = "utf_8 utf_16 utf_16_le utf_32 cp1252 cp1251 cp932 gb18030 cp949 cp950".split()
 
 Cells = list[list[str]]
 
 
 class DataFrame(Protocol):
-    """Of pandas or of Polars."""
+    """A pandas or Polars DataFrame."""
 
     @property
     def columns(self) -> Any: ...
@@ -54,13 +55,13 @@ class Grid(NamedTuple):
 
 
 def is_dataframe(value: object) -> TypeGuard[DataFrame]:
-    """Imports neither library: a user who has a DataFrame has imported its own."""
+    """Test the type without an import: if the value is a DataFrame, its library is loaded."""
     libraries = filter(None, map(sys.modules.get, ("pandas", "polars")))
     return any(isinstance(value, library.DataFrame) for library in libraries)
 
 
 def grids_of(table: Table) -> dict[str, Grid]:
-    """One for each sheet of a workbook, or for each separator that a text table may have."""
+    """Return a grid for each sheet of a workbook, or for each possible separator of a text."""
     if table.frame is not None:
         cells = _frame_cells(table.frame)
         return {"": Grid(cells[:1], cells.copy, first_number=-1)}
@@ -73,7 +74,7 @@ def grids_of(table: Table) -> dict[str, Grid]:
         lines = csv.reader(io.StringIO(text[:100_000]), delimiter=separator, skipinitialspace=True)
         return [list(map(clean, line)) for line in islice(lines, _HEADER_WITHIN)]
 
-    return {one: Grid(top(one), partial(_split, table.path, text, one)) for one in ",;\t|"}
+    return {mark: Grid(top(mark), partial(_split, table.path, text, mark)) for mark in ",;\t|"}
 
 
 def text_of(path: Path) -> str:
@@ -83,7 +84,7 @@ def text_of(path: Path) -> str:
     matches = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1)
     best = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
     if best is None:
-        raise RetifuseError(f'{path} is no text in a known encoding. Save it as "CSV UTF-8".')
+        raise RetifuseError(f'{path} is not text in a known encoding. Save it as "CSV UTF-8".')
     return str(best).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -144,7 +145,7 @@ def _frame_cells(frame: Any) -> Cells:
 
 
 def _as_text(value: object) -> str:
-    """A whole number loses the `.0` that it gains in a column of floats."""
+    """Convert a cell to text. A whole number loses the `.0` that a column of floats gave it."""
     if isinstance(value, str):
         return clean(value)
     if value is None or (isinstance(value, Real) and value != value):

@@ -26,7 +26,7 @@ ProblemKind = Literal["missing_file", "unknown_label", "empty_class", "bad_row"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Case:
-    """An image, or a frame of one, with whose eye it shows and what is known to be true of it."""
+    """An image or a frame, with its patient, its eye and its true labels."""
 
     name: str  # as reports and rows show it
     path: Path = Path()
@@ -35,34 +35,34 @@ class Case:
     issuer: str = ""  # of the patient's id
     eye: str = ""
     date: str = ""  # as YYYYMMDD
-    born: str = ""  # as in a `Scan`
+    born: str = ""  # see `Scan.born`
     # A label for each task, the main one first, and a path under each mask column.
     targets: Mapping[str, str] = field(default_factory=dict)
     split: str = ""
     source: str = ""  # the data set
     others: tuple[str, ...] = ()  # the cells of the further columns that were asked for
-    stand_in: str = ""  # for the patient id, if neither table nor file has one
-    has_name_pattern: bool = False  # so the common forms of a path must give no patient
+    stand_in: str = ""  # replaces the patient id if neither the table nor the file has one
+    has_name_pattern: bool = False  # if so, the common forms of a path are not tried for the id
     row: str = ""  # where a table lists it, as in "labels.csv row 12"
 
     @property
     def label(self) -> str:
-        """Of the main task."""
+        """The main task's label."""
         return next(iter(self.targets.values()), NOT_ASSESSED)
 
     @property
     def masks(self) -> dict[str, Path]:
-        """By their column."""
+        """The paths of the masks, by column."""
         further = list(self.targets.items())[1:]
         return {key: Path(cell) for key, cell in further if key.startswith(MASK_PREFIX)}
 
     def identity(self) -> dict[str, Any]:
-        """The fields that a prediction needs, for JSON."""
+        """Return the fields that a prediction needs, as JSON data."""
         names = "name frame patient issuer eye date born stand_in has_name_pattern".split()
         return {name: getattr(self, name) for name in names}
 
     def with_identity(self, scan: Scan) -> Self:
-        """What the user said comes first, then the file's header, then its path."""
+        """Fill in the patient, eye and date: the user's first, then the header's or path's."""
         named = identify(self.name)
         in_path = "" if self.has_name_pattern else named.patient
         return replace(
@@ -83,9 +83,9 @@ class Case:
 class Problem:
     kind: ProblemKind
     cause: str
-    remedy: str  # in lower case, and the same for all problems that it mends
+    remedy: str  # in lower case; problems with the same remedy are listed together
     file: str = ""
-    split: str = ""  # if it concerns no other
+    split: str = ""  # set if the problem concerns only this split
 
     @property
     def message(self) -> str:
@@ -101,13 +101,13 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     class_map: dict[str, str] = field(default_factory=dict)  # already applied to the labels
     graded: bool = False  # the layout guarantees that the main labels are DR grades
-    label_heading: str = ""  # of the main task's column in each table
+    label_heading: str = ""  # the heading of the main task's column in each table
     columns: list[str] = field(default_factory=list)  # the headings of its tables
-    tasks: tuple[Task, ...] = ()  # once the labels have become classes
+    tasks: tuple[Task, ...] = ()  # set once the labels have been converted to classes
 
     @property
     def grades_another_finding(self) -> bool:
-        """Whether the heading says that the main labels are no DR grades."""
+        """Whether the heading says that the main labels are not DR grades."""
         return names_another_finding(self.label_heading)
 
     def without_split(self) -> Self:
@@ -119,7 +119,7 @@ class Dataset:
         )
 
     def require_sound(self, *, tolerate: Collection[ProblemKind] = ()) -> None:
-        """Raise one error that gives each remedy, and under it the problems that it mends."""
+        """Raise one error that lists all problems, grouped by their remedy."""
         causes = defaultdict(list)
         for problem in self.problems:
             if problem.kind not in tolerate:
@@ -127,16 +127,16 @@ class Dataset:
         if not causes:
             return
         lines = [f"{self.source} cannot be used as it is."]
-        for remedy, own in causes.items():
+        for remedy, listed in causes.items():
             lines.append(f"{remedy[0].upper()}{remedy[1:]}:")
-            lines += [f"  {cause}" for cause in own[:_PROBLEMS_SHOWN]]
-            if more := len(own[_PROBLEMS_SHOWN:]):
+            lines += [f"  {cause}" for cause in listed[:_PROBLEMS_SHOWN]]
+            if more := len(listed[_PROBLEMS_SHOWN:]):
                 lines.append(f"  and {more} more; `retifuse audit -o FILE.json` lists all")
         raise RetifuseError("\n".join(lines))
 
 
 def parse_split(text: str) -> str:
-    """`train`, `val` or `test` from any usual spelling, else empty."""
+    """Return `train`, `val` or `test` for any usual spelling, and otherwise an empty string."""
     return _SPLIT_SPELLINGS.get(re.sub("_?set$", "", name_key(text)), "")
 
 

@@ -19,7 +19,7 @@ class UnclearDateError(ValueError):
 
 
 def parse_dates(cells: Collection[str], heading: str = "") -> dict[str, str]:
-    """Each cell as YYYYMMDD. One order, which the heading may state, must fit all of them."""
+    """Convert each cell to YYYYMMDD. One order, which the heading may state, must fit them all."""
     stated = "".join(re.findall(r"([dmy])\1", "".join(re.findall(r"\(.*\)", heading.casefold()))))
     stated = "".join(dict.fromkeys(stated))
     orders = [stated] if stated in _ORDERS else _ORDERS
@@ -27,7 +27,7 @@ def parse_dates(cells: Collection[str], heading: str = "") -> dict[str, str]:
     best = max(readings, key=lambda reading: sum(map(bool, reading.values())))
     for cell in cells:
         if not best[cell]:
-            raise UnclearDateError(cell, "is no day, or is not written like the others")
+            raise UnclearDateError(cell, "is not a valid day, or is not written like the others")
     for other in (reading for reading in readings if all(reading.values())):
         for cell in (cell for cell in cells if other[cell] != best[cell]):
             raise UnclearDateError(cell, "does not show which part is the day")
@@ -35,7 +35,7 @@ def parse_dates(cells: Collection[str], heading: str = "") -> dict[str, str]:
 
 
 def _parse(cell: str, order: str) -> str:
-    """`order` applies only where the cell leaves it open."""
+    """Return YYYYMMDD, or an empty string. `order` applies only if the cell is ambiguous."""
     text = _WEEKDAY.sub("", _TIME.sub("", cell.casefold()))
     if serial := re.fullmatch(r"(\d{5})([.,]\d+)?", text):
         return f"{_SPREADSHEET_EPOCH + timedelta(int(serial[1])):%Y%m%d}"

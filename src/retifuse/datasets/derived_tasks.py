@@ -7,7 +7,14 @@ from dataclasses import replace
 
 from retifuse import presets
 from retifuse.datasets.dataset import Dataset, Problem
-from retifuse.datasets.labels import LEFT_OUT, ClassMap, labels_of, relabel, with_further_task
+from retifuse.datasets.labels import (
+    LEFT_OUT,
+    ClassMap,
+    labels_of,
+    relabel,
+    rename_remedy,
+    with_further_task,
+)
 from retifuse.errors import RetifuseError
 from retifuse.progress import log
 from retifuse.tasks import (
@@ -20,10 +27,7 @@ from retifuse.tasks import (
     name_key,
 )
 
-TYPO_ROWS = 2  # so few rows with a label off an otherwise standard scale are a typo
-_RENAME_LABEL = (
-    'correct the label, rename it with --map "{label}=CLASS", or leave it out with --map "{label}="'
-)
+TYPO_ROWS = 2  # a label outside a standard scale is a typo if it has at most this many rows
 _SEPARATE_FINDINGS = (
     "give each finding a column of its own and name each with --label-column, or keep the label "
     'as one class with --map "{label}={label}"'
@@ -36,7 +40,7 @@ def task_specs(
     classes: Sequence[str] = (),
     refer_from: str | None = None,
 ) -> tuple[TaskSpec, ...]:
-    """A recipe's tasks, as --label-column, --classes and --refer-from change them."""
+    """Return a recipe's tasks, changed by --label-column, --classes and --refer-from."""
     by_heading = {name_key(heading): s for s in specs for heading in (s.name, s.column or s.name)}
     chosen = [
         by_heading.get(name_key(column))
@@ -67,7 +71,7 @@ def task_specs(
 def derive_tasks(
     dataset: Dataset, specs: Sequence[TaskSpec], class_map: ClassMap, dr_scale: Task | None
 ) -> Dataset:
-    """What the specs leave open is taken from the labels. DR grades become `dr_scale`, if given."""
+    """Complete the specs from the labels. DR grades use `dr_scale`, if it is given."""
     main, *further = specs
     dataset, task = _with_main_task(dataset, main, class_map, dr_scale)
     tasks = [task]
@@ -113,18 +117,22 @@ def _with_main_task(
     for label, count in labels.items():
         counts[class_map(label)] += count
     if left_out := counts.pop(LEFT_OUT, 0):
-        log.warning("%d images are labelled ungradable or mapped away, and left out.", left_out)
+        log.warning(
+            "%d images are labelled ungradable or removed by --map, and left out.", left_out
+        )
     mapped = {class_map(label) for label in labels if label in class_map} - {LEFT_OUT}
     combined = set() if spec.classes else _combined_labels(counts) - mapped
-    own = set(counts) - combined - (_likely_typos(counts) - mapped)
+    valid = set(counts) - combined - (_likely_typos(counts) - mapped)
     found = None
     if dr_scale and not class_map.keeps_own_grades:
-        found = presets.dr_task(own, dataset.label_heading, dr_scale)
-        found = presets.dr_scale(own, dr_scale) if dataset.graded and not mapped else found
+        found = presets.dr_task(valid, dataset.label_heading, dr_scale)
+        found = presets.dr_scale(valid, dr_scale) if dataset.graded and not mapped else found
     heading = "" if mapped else dataset.label_heading
-    found = found or _task_of(own, counts, heading, is_finding=presets.names_a_disease(heading))
+    found = found or _task_of(valid, counts, heading, is_finding=presets.names_a_disease(heading))
     task = _as_specified(spec, found)
-    fits = all(presets.match_class(one, task) for one in own) and (found.preset or not task.preset)
+    fits = all(presets.match_class(name, task) for name in valid) and (
+        found.preset or not task.preset
+    )
     if spec.optional and not fits:  # another scale than the base model's
         task = _as_specified(TaskSpec(name=spec.name), found)
     if spec.optional and not (task.preset or (fits and spec.column)):
@@ -133,7 +141,7 @@ def _with_main_task(
     def translate(label: str) -> str | None:
         return class_map(label) and presets.match_class(class_map(label), task)
 
-    remedy = _SEPARATE_FINDINGS if combined else _RENAME_LABEL
+    remedy = _SEPARATE_FINDINGS if combined else rename_remedy()
     dataset = relabel(dataset, spec.name, task, translate, remedy)
     return replace(dataset, class_map=class_map.pairs), task
 
@@ -157,7 +165,7 @@ def _further_task(
 def _task_of(
     labels: Collection[str], counts: Counter[str], heading: str, *, is_finding: bool
 ) -> Task:
-    """Of a finding, every class but its absence is referred: that errs on the safe side."""
+    """Infer a task from its labels. For a finding, every class but its absence is referred."""
     classes = _classes_of(labels, counts)
     answers = {presets.yes_or_no(name): name for name in classes}
     if len(classes) == 2 and answers.keys() == set(BINARY_CLASSES):
@@ -177,7 +185,7 @@ def _task_of(
 
 
 def _as_specified(spec: TaskSpec, found: Task) -> Task:
-    """The spec's settings, and for the rest those of the task that the labels suggest."""
+    """Return the inferred task `found`, overridden by the settings that the spec states."""
     if spec.kind == "binary" or spec.positive:
         found = presets.binary_task(spec.name)
     elif spec.kind == "segmentation":
@@ -205,8 +213,10 @@ def _as_specified(spec: TaskSpec, found: Task) -> Task:
 
 
 def _classes_of(labels: Collection[str], counts: Counter[str]) -> tuple[str, ...]:
-    """Each class in its standard spelling, or else its commonest."""
-    spellings = {name_key(one): one for one in sorted(labels, key=lambda one: (counts[one], one))}
+    """Return the classes, each in its standard spelling or else its most common one."""
+    spellings = {
+        name_key(label): label for label in sorted(labels, key=lambda label: (counts[label], label))
+    }
     for scale in (presets.OCT_CLASSES.classes, BINARY_CLASSES):
         if spellings.keys() <= (standard := {name_key(name): name for name in scale}).keys():
             spellings = {key: standard[key] for key in spellings}
@@ -214,7 +224,7 @@ def _classes_of(labels: Collection[str], counts: Counter[str]) -> tuple[str, ...
 
 
 def _combined_labels(counts: Counter[str]) -> set[str]:
-    """Labels such as `DR;DME`, which name several findings."""
+    """Return the labels that name several findings, such as `DR;DME`."""
     keys = set(map(name_key, counts))
     return {
         label
@@ -226,9 +236,9 @@ def _combined_labels(counts: Counter[str]) -> set[str]:
 
 
 def _likely_typos(counts: Counter[str]) -> set[str]:
-    """Rare labels among what is otherwise a standard scale, such as a 7 among DR grades.
+    """Return rare labels outside an otherwise standard scale, such as a 7 among DR grades.
 
-    Where a grade has several spellings, as 2 and Moderate, any other label is one spelling more.
+    If a grade has several spellings, such as 2 and Moderate, every unknown label counts as a typo.
     """
     for scale in presets.SCALES:
         matches = {label: presets.match_class(label, scale) for label in counts}

@@ -29,7 +29,7 @@ _CHUNK = 4096
 
 @dataclass(frozen=True)
 class ImageHashes:
-    """What images look like, a row for each. An unread image has only zeros."""
+    """Exact and perceptual hashes, with a row for each image. An unread image has zeros."""
 
     digests: NDArray[np.uint8]  # of the decoded pixels
     fingerprints: Fingerprints
@@ -45,7 +45,7 @@ class ImageHashes:
 
 
 def copy_groups(images: ImageHashes) -> Indices:
-    """A number for each image, shared by exact and near copies."""
+    """Return a group number for each image. Exact and near copies share one."""
     count = len(images.digests)
     read = np.flatnonzero(images.is_read)
     _, firsts, same_as = np.unique(
@@ -70,16 +70,16 @@ def linked_groups(count: int, links: Indices) -> Indices:
 
 
 def matching_codes(images: ImageHashes, known: Codes) -> Mask:
-    """Which images are copies of those that had these codes. Coarser than `copy_groups`."""
+    """Return a mask of the images that match a known code. Less exact than `copy_groups`."""
     matches, read = np.zeros(len(images.digests), bool), np.flatnonzero(images.is_read)
     if not len(known):
         return matches
-    own, same_as = np.unique(codes_of(images.fingerprints, read), axis=0, return_inverse=True)
-    codes = np.r_[own, np.unique(known, axis=0)]
+    distinct, same_as = np.unique(codes_of(images.fingerprints, read), axis=0, return_inverse=True)
+    codes = np.r_[distinct, np.unique(known, axis=0)]
     first, second = _candidate_pairs(codes).T
-    across = (first < len(own)) & (second >= len(own))
+    across = (first < len(distinct)) & (second >= len(distinct))
     first, second = first[across], second[across]
-    nearest = np.full(len(own), _CODE_BITS)
+    nearest = np.full(len(distinct), _CODE_BITS)
     np.minimum.at(nearest, first, np.bitwise_count(codes[first] ^ codes[second]).sum(1, np.intp))
     thresholds = np.where(images.is_colour[read], COLOUR_THRESHOLD, GREY_THRESHOLD)
     matches[read] = np.cos(np.pi * nearest[same_as.ravel()] / _CODE_BITS) >= thresholds
@@ -87,7 +87,7 @@ def matching_codes(images: ImageHashes, known: Codes) -> Mask:
 
 
 def codes_of(fingerprints: Fingerprints, rows: Indices) -> Codes:
-    """Signs of random projections: two codes differ in proportion to their images' angle."""
+    """Return SimHash codes: the number of differing bits grows with the fingerprints' angle."""
     # Codes are stored, and NumPy does not promise the same random numbers in each release.
     noise = np.frombuffer(hashlib.shake_256(b"retifuse").digest(LENGTH * _CODE_BITS), np.int8)
     planes = noise.reshape(LENGTH, _CODE_BITS) + np.float32(0.5)
@@ -98,7 +98,7 @@ def codes_of(fingerprints: Fingerprints, rows: Indices) -> Codes:
 
 
 def _candidate_pairs(codes: Codes) -> Indices:
-    """Sort by many random choices of bits. Copies land close together in some of the orders."""
+    """Return likely copies: codes that lie close together when sorted by random bits."""
     count, words, all_bits = len(codes), codes.view(np.uint64), np.unpackbits(codes, axis=1)
     random = np.random.default_rng(0)
     found = [np.empty(0, np.intp)]

@@ -37,26 +37,26 @@ def fingerprint(pixels: Pixels) -> Fingerprints:
 
 
 def similarity(first: Fingerprints, second: Fingerprints) -> NDArray[np.float32]:
-    """The cosine between matching rows. A blank picture resembles nothing."""
+    """Return the cosine similarity of matching rows. It is 0 for a blank picture."""
     a, b = first.astype(np.float32), second.astype(np.float32)
     lengths = np.sqrt(np.vecdot(a, a) * np.vecdot(b, b))
     return cast(NDArray[np.float32], np.vecdot(a, b) / np.maximum(lengths, 1))
 
 
 def _is_round(grey: Pixels) -> bool:
-    """A red-free photograph: dark in each corner, and lit all over its middle."""
+    """Detect a red-free photograph: it is dark in each corner, and lit in the middle."""
     coarse = resize(grey[:: max(1, len(grey) // 96), :: max(1, len(grey) // 96)], 16, 16)
     return bool(coarse[3:13, 5:11].min() > 2 * int(coarse[::15, ::15].max()) + 10)
 
 
 def _inside_of_retina(grey: Pixels) -> Pixels:
-    """A square within the rim, placed by moments: steadier than a box of whole pixels."""
+    """Crop a square inside the retina. Moments place it more stably than a bounding box."""
     small = resize(grey, _WORK_SIDE, _WORK_SIDE)
     weight = np.minimum(small, 0.6 * np.median(small) + 1).astype(np.float32)
     moments = cv2.moments(weight)
     mass = max(moments["m00"], 1)
     centre = np.array([moments["m10"], moments["m01"]]) / mass
-    reach = 1.4 * np.sqrt(np.array([moments["mu20"], moments["mu02"]]) / mass)
-    to_source = np.column_stack([np.diag(2 * reach / _WORK_SIDE), centre - reach])
+    half_side = 1.4 * np.sqrt(np.array([moments["mu20"], moments["mu02"]]) / mass)
+    to_source = np.column_stack([np.diag(2 * half_side / _WORK_SIDE), centre - half_side])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return cast(Pixels, cv2.warpAffine(small, to_source, small.shape, flags=flags))

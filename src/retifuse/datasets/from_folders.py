@@ -63,7 +63,7 @@ def _unwrapped(folder: Path) -> Path:
 
 
 def _data_folders(folder: Path) -> list[Path]:
-    """Runs and results that were written beside the data are no classes."""
+    """Return the subfolders, without the runs and results that were written beside the data."""
     return [
         inner
         for inner in subfolders(folder)
@@ -78,7 +78,7 @@ def _from_octid_names(source: Path, images: list[Path], task: str) -> Dataset | 
         return None
     folders = {path.parent for path in images}
     if len(folders) > 1 and len(folders) != len(set(labels)):
-        return None  # sorted anew by the user, whose folders then count
+        return None  # the user has sorted the files again, so the folders give the labels
     cases = [
         _case(source, path, {task: layouts.OCTID_RENAMES.get(label, label)}, "")
         for path, label in zip(images, labels, strict=True)

@@ -39,7 +39,7 @@ def from_table(table: Table, columns: WantedColumns) -> Dataset:
 
 
 def listed_cases(table: Table) -> list[Case]:
-    """The images of a table that needs no labels, in its order, whether they exist or not."""
+    """Return the images of a table that needs no labels, in its order, even missing ones."""
     dataset = from_table(table, WantedColumns(label=NONE, split=NONE, source=NONE))
     dataset.require_sound(tolerate=["missing_file"])
     if not dataset.cases:
@@ -49,7 +49,7 @@ def listed_cases(table: Table) -> list[Case]:
 
 
 def from_public_tables(root: Path, folder: Path, columns: WantedColumns) -> Dataset | None:
-    """The public data set whose tables lie in `folder`, if any does."""
+    """Return the public data set whose tables are in `folder`, or None."""
     for layout in TABLE_LAYOUTS:
         found = [
             (path, table, read)
@@ -64,13 +64,18 @@ def from_public_tables(root: Path, folder: Path, columns: WantedColumns) -> Data
 
 
 def _layout_table(path: Path, layout: TableLayout, columns: WantedColumns) -> LabelTable | None:
-    """None if the table only shares its name with the layout's."""
+    """Read a layout's table. Return None if only the file's name matches the layout."""
     if not layout.has_header:
         rows = read_name_grade_lines(path)
         return LabelTable(rows) if rows and rows[0].label.isdigit() else None
     image = layout.image_column or columns.image
-    targets = {key: layout.aliases.get(name_key(one), one) for key, one in columns.targets.items()}
-    choices = tuple(name_key(layout.aliases.get(one, one)) for one in columns.label_choices)
+    targets = {
+        key: layout.aliases.get(name_key(heading), heading)
+        for key, heading in columns.targets.items()
+    }
+    choices = tuple(
+        name_key(layout.aliases.get(heading, heading)) for heading in columns.label_choices
+    )
     label = columns.label and layout.aliases.get(name_key(columns.label), columns.label)
     try:
         read = read_table(
@@ -198,15 +203,17 @@ def _row_problems(row: Row, place: str, *, needs_label: bool) -> list[Problem]:
 
 
 def _split_problems(table: str, rows: list[Row]) -> list[Problem]:
-    """One for each unknown name, however many rows have it."""
+    """Return one problem for each unknown split name, however many rows have it."""
     numbers = defaultdict(list)
     for row in rows if any(row.split for row in rows) else ():
         if not parse_split(row.split):
             numbers[row.split].append(str(row.number))
     remedy = "write train, val or test as the split, or set it aside with --split-column none"
     return [
-        Problem("bad_row", f"{table} row {list_some(own, 3)}: the split is {_shown(name)}", remedy)
-        for name, own in numbers.items()
+        Problem(
+            "bad_row", f"{table} row {list_some(listed, 3)}: the split is {_shown(name)}", remedy
+        )
+        for name, listed in numbers.items()
     ]
 
 

@@ -1,6 +1,6 @@
-"""Groups of images that a split must keep together: a patient's, and copies of one image.
+"""Groups of images that a split must keep together: one patient's images, and copies.
 
-A group that is inferred from file paths gives no patient id, so a wrong one does no harm.
+A group that is inferred from file paths is never used as a patient id, so a wrong one does no harm.
 """
 
 import re
@@ -16,7 +16,7 @@ from retifuse.images.scan import patient_key
 _BEFORE_THE_EYE = re.compile(
     r"(.*?\d.*?)(?<![a-z])(?:o[ds]|[lr]e?|left|right)(?![a-z])", re.IGNORECASE
 )
-_FEWEST_GROUPS = 10  # fewer are sooner devices or batches
+_FEWEST_GROUPS = 10  # fewer groups are more likely devices or batches than patients
 _FEWEST_IN_A_CLASS = 3  # one for each split
 _LARGEST_SHARE = 0.2
 
@@ -40,11 +40,11 @@ def count_patients(patients: Iterable[str]) -> int:
 def with_inferred_groups(cases: Sequence[Case], groups: Indices) -> Indices:
     """Also join names like `17_OD.png` and `17_OS.png`, and folders that could be patients'."""
     paths = [[""] if case.patient else case.name.split("/") for case in cases]
-    readings = [[_id_before_eye(path[-1]) for path in paths]]
+    candidates = [[_id_before_eye(path[-1]) for path in paths]]
     for at in range(max(map(len, paths), default=0) - 1):
-        readings.append([path[at] if at < len(path) - 1 else "" for path in paths])
+        candidates.append([path[at] if at < len(path) - 1 else "" for path in paths])
     labels = np.array([case.label for case in cases])
-    for keys in readings:
+    for keys in candidates:
         if len(set(keys) - {""}) >= _FEWEST_GROUPS:
             joined = inseparable_groups(keys, groups)
             groups = joined if _can_be_split(joined, groups, labels) else groups

@@ -16,14 +16,16 @@ class NoHeaderError(RetifuseError):
 
 class HeadedCells(NamedTuple):
     header: list[str]  # as it is written
-    by_eye: dict[str, list[str]]  # as each eye reads it; under "" if a row is one image
+    by_eye: dict[str, list[str]]  # a header for each eye; the key is "" if a row is one image
     body: Cells
     first_number: int  # of the body's first row
 
 
 def find_header(table: Table, columns: WantedColumns) -> HeadedCells:
     grids = grids_of(table)
-    found = {name: one for name, grid in grids.items() if (one := _header_in(grid.top, columns))}
+    found = {
+        name: match for name, grid in grids.items() if (match := _header_in(grid.top, columns))
+    }
     if not found:
         raise _no_header(table, [grid.top for grid in grids.values()], columns)
     if len(found) > 1 and table.path.suffix.casefold() in WORKBOOK_SUFFIXES:
@@ -38,18 +40,20 @@ def find_header(table: Table, columns: WantedColumns) -> HeadedCells:
 
 
 def _by_eye(line: Sequence[str], columns: WantedColumns) -> dict[str, list[str]]:
-    """Empty if the line is no header."""
+    """Return the line as a header for each eye, or nothing if it is not a header."""
     by_eye = headers_by_eye(line, columns)
-    if by_eye and all(is_header(own, columns) for own in by_eye.values()):
+    if by_eye and all(is_header(header, columns) for header in by_eye.values()):
         return by_eye
     return {"": list(line)} if is_header(line, columns) else {}
 
 
 def _header_in(top: Cells, columns: WantedColumns) -> tuple[list[str], int] | None:
-    """The header, and the number of rows above the body."""
+    """Return the header and the number of rows above the body, or None."""
     for at, (line, below) in enumerate(zip_longest(top, top[1:], fillvalue=list[str]())):
         both = stacked(line, below)
-        alone, lower, together = (len(_by_eye(one, columns)) for one in (line, below, both))
+        alone, lower, together = (
+            len(_by_eye(candidate, columns)) for candidate in (line, below, both)
+        )
         if together > max(alone, lower):  # only the two rows make a header, or give both eyes
             return both, at + 2
         if alone and not lower:

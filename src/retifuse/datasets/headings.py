@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from retifuse.tasks import MASK_PREFIX, name_key
 
-NONE = "none"  # in place of a heading: go without that column
-Places = dict[str, int]  # by role
+NONE = "none"  # given in place of a heading, it means that the column is not used
+Places = dict[str, int]  # column indices by role
 
 USUAL_LABELS = (
     *"label class diagnosis retinopathy_grade dr_grade grade level dr".split(),
@@ -47,7 +47,7 @@ _NAMES_SOMETHING_ELSE = re.compile(
 class Columns:
     """The headings of a table's columns, where they are not the usual ones.
 
-    `"none"` goes without a patient, eye or date column, or without the data's own split.
+    Give `"none"` to use no patient, eye or date column, or to ignore the data's own split.
     """
 
     image: str | None = None
@@ -65,7 +65,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class WantedColumns(Columns):
-    """The user's headings, with those that the tasks of a recipe or a model bring."""
+    """The user's headings, together with those that the tasks of a recipe or model need."""
 
     label: str | None = None
     source: str | None = None
@@ -75,23 +75,23 @@ class WantedColumns(Columns):
     all_masks: bool = False  # also every column headed `mask_<class>`
 
     def by_role(self) -> dict[str, str | None]:
-        """Less the roles to go without."""
+        """Return the heading of each role, omitting the roles set to `none`."""
         return {role: heading for role in _USUAL if (heading := getattr(self, role)) != NONE}
 
 
 def without_legend(heading: str) -> str:
-    """Less a note on how to fill the column in, as in `Eye (L/R)` or `Grade (0-4)`."""
+    """Remove a note on how to fill in the column, as in `Eye (L/R)` or `Grade (0-4)`."""
     return _IN_BRACKETS.sub(lambda note: "" if _LEGEND.search(note[0]) else note[0], heading)
 
 
 @lru_cache(maxsize=4096)
 def plain_key(heading: str) -> str:
-    """Equal for `Patient ID`, `patient_id`, `PatientID` and `Patient ID:`."""
+    """Return a key that is equal for `Patient ID`, `patient_id`, `PatientID` and `Patient ID:`."""
     return re.sub(r"[-_.#/():*]", "", name_key(without_legend(heading)))
 
 
 def places_of(header: Sequence[str], heading: str) -> list[int]:
-    """The columns with this heading; if there is none, those that differ only in form."""
+    """Return the columns with this heading, or else those that differ only in punctuation."""
     for key in (name_key, plain_key):
         if found := [at for at, cell in enumerate(header) if cell and key(cell) == key(heading)]:
             return found
@@ -99,6 +99,7 @@ def places_of(header: Sequence[str], heading: str) -> list[int]:
 
 
 def find_places(header: Sequence[str], columns: WantedColumns) -> Places:
+    """Return the column index of each role, by the user's heading or else by a usual one."""
     named = columns.by_role()
     wanted = filter(None, (*named.values(), *columns.targets.values()))
     claimed = {at for heading in wanted for at in places_of(header, heading)}
@@ -118,7 +119,7 @@ def find_places(header: Sequence[str], columns: WantedColumns) -> Places:
 
 
 def target_headings(header: Sequence[str], columns: WantedColumns) -> dict[str, str]:
-    """Of the further tasks and masks that the table has."""
+    """Return the headings of the further tasks and masks that the table has."""
     keys = map(name_key, header) if columns.all_masks else ()
     wanted = {**columns.targets, **{key: key for key in keys if key.startswith(MASK_PREFIX)}}
     return {target: heading for target, heading in wanted.items() if places_of(header, heading)}
@@ -131,13 +132,13 @@ def is_header(line: Sequence[str], columns: WantedColumns) -> bool:
 
 
 def is_label_choice(heading: str, columns: WantedColumns) -> bool:
-    """Whether the main labels could be under this heading, while the user has not said where."""
+    """Return whether this could be the main label column, if the user has named none."""
     key, claimed = plain_key(heading), map(plain_key, columns.targets.values())
     return not columns.label and key in map(plain_key, columns.label_choices) and key not in claimed
 
 
 def may_name_patients(heading: str, values: Iterable[str]) -> bool:
-    """Whether it is headed like an id, and its values repeat, but only a few times each."""
+    """Return whether a column looks like patient ids: by its heading, and by few repeats."""
     key = name_key(heading)
     is_an_id = _MAY_NAME_SOMEONE.search(key) and not _NAMES_SOMETHING_ELSE.search(key)
     if not (is_an_id or _NAMES_SOMEONE.search(key)):

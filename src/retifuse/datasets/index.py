@@ -1,4 +1,4 @@
-"""One pass over a data set's files, which learns all that the audit and the splitter need."""
+"""One pass over a data set's files, which collects all that the audit and the split need."""
 
 import hashlib
 from collections.abc import Callable
@@ -49,7 +49,7 @@ def index_cases(
     visit: Callable[[int, list[Scan], bytes], None] | None = None,
     title: str = "Reading images",
 ) -> DatasetIndex:
-    """`visit` gets each file's scans and digest on a worker thread, to decode it only once."""
+    """Read every file once. `visit` receives each file's scans and digest on a worker thread."""
     count = len(cases)
     hashes = ImageHashes(
         digests=np.zeros((count, 16), np.uint8),
@@ -82,11 +82,7 @@ def index_cases(
         return case.with_identity(scan), facts
 
     results = list(track(map_in_order(inspect, range(count)), title, count))
-    return DatasetIndex(
-        [case for case, _ in results],
-        [facts for _, facts in results],
-        hashes,
-    )
+    return DatasetIndex([case for case, _ in results], [facts for _, facts in results], hashes)
 
 
 def usable_scans(scans: list[Scan]) -> list[Scan]:

@@ -14,6 +14,14 @@ LEFT_OUT = ""
 Translate = Callable[[str], str | None]  # gives None for an unknown label, or LEFT_OUT
 
 
+def rename_remedy(option: str = "--map") -> str:
+    """Return the advice for an unknown label, with `{label}` for `relabel` to fill in."""
+    return (
+        f'correct the label, rename it with {option} "{{label}}=CLASS", or leave it out with '
+        f'{option} "{{label}}="'
+    )
+
+
 class ClassMap:
     """The user's FROM=TO pairs, for the main task. An empty TO leaves those images out."""
 
@@ -48,7 +56,7 @@ class ClassMap:
         return " ".join(f'{self.option} "{old}={new}"' for old, new in self.pairs.items())
 
     def of_model_classes(self, classes: Sequence[str]) -> dict[str, str]:
-        """A class that is some pair's target stays: in `1=0 2=1`, only the label 1 moves."""
+        """Map a model's classes. One that is a target stays: `1=0 2=1` moves only the label 1."""
         kept = {name_key(target) for target in self._targets.values()}
         spelling = {name_key(name): name for name in classes}
         merged = {name: name if name_key(name) in kept else self(name) for name in classes}
@@ -65,15 +73,15 @@ class ClassMap:
         keys = {name_key(name) for name in known}
         if unknown := [source for source in self.pairs if name_key(source) not in keys]:
             raise RetifuseError(
-                f"{self.option} names {', '.join(unknown)}, which is no class here; drop or "
+                f"{self.option} names {', '.join(unknown)}, which is not a class here; drop or "
                 f"correct it. The classes and labels are: {list_some([*dict.fromkeys(known)], 30)}."
             )
 
 
 def labels_of(dataset: Dataset, task: str | None = None) -> Counter[str]:
-    """Of the main task by default."""
+    """Count the labels of a task, by default the main one."""
     cases = (*dataset.cases, *dataset.missing)
-    return Counter(filter(None, (one.targets.get(task) if task else one.label for one in cases)))
+    return Counter(filter(None, (case.targets.get(task) if task else case.label for case in cases)))
 
 
 def relabel(dataset: Dataset, key: str, task: Task, translate: Translate, remedy: str) -> Dataset:
@@ -107,14 +115,14 @@ def relabel(dataset: Dataset, key: str, task: Task, translate: Translate, remedy
 
 
 def _listed(places: list[str]) -> str:
-    """As in `labels.csv row 2, 5, 9`."""
+    """Format places as in `labels.csv row 2, 5, 9`."""
     first, *rest = places
     table = "".join(first.rpartition(" row ")[:2])
     return list_some([first, *(place.removeprefix(table) for place in rest)])
 
 
 def with_further_task(dataset: Dataset, key: str, task: Task) -> Dataset:
-    """An ungradable label counts as not assessed, and the image stays for the other tasks."""
+    """Relabel a further task. An ungradable label counts as not assessed for this task only."""
 
     def translate(label: str) -> str | None:
         return LEFT_OUT if presets.is_ungradable(label) else presets.match_class(label, task)
@@ -124,7 +132,7 @@ def with_further_task(dataset: Dataset, key: str, task: Task) -> Dataset:
 
 
 def with_scale_as_binary(dataset: Dataset, task: Task | TaskSpec) -> Dataset:
-    """A source that has one of the task's `positive` labels grades it; others say yes or no."""
+    """Convert grades to present or absent, in each source that has a `positive` label."""
     positive = set(map(name_key, task.positive))
     top = max(map(int, positive)) if all(map(str.isdecimal, positive)) else None
     scaled = {c.source for c in dataset.cases if name_key(c.targets.get(task.name, "")) in positive}
@@ -140,7 +148,7 @@ def with_scale_as_binary(dataset: Dataset, task: Task | TaskSpec) -> Dataset:
             label = ABSENT
         return replace(case, targets={**case.targets, task.name: label})
 
-    cases, missing = (list(map(converted, own)) for own in (dataset.cases, dataset.missing))
+    cases, missing = (list(map(converted, listed)) for listed in (dataset.cases, dataset.missing))
     pairs = zip(dataset.cases, cases, strict=True)
     absent = {old.targets[task.name] for old, new in pairs if new.targets.get(task.name) == ABSENT}
     if graded := sorted(label for label in absent if not presets.says_absent(label)):

@@ -1,4 +1,4 @@
-"""How the public data sets lie on disk. A new one is a row here, not a reader."""
+"""The file layouts of the public data sets. To support a new one, add an entry here."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ class SplitTable:
 
 @dataclass(frozen=True, kw_only=True)
 class TableLayout:
-    """Tables of labels, a split to each. Any of them may be absent."""
+    """A label table for each split. Any of the tables may be absent."""
 
     name: str
     tables: tuple[SplitTable, ...]

@@ -22,7 +22,7 @@ from retifuse.progress import log
 from retifuse.spreadsheets import PREDICTION_HEADINGS, first_headings, holds_predictions
 from retifuse.tasks import Task, TaskSpec, mask_column, name_key
 
-_WRAPPING_DEPTH = 3  # how deep a download may bury its tables
+_WRAPPING_DEPTH = 3  # how many folders deep a download's tables may be
 _MAX_FOLDERS = 50  # more than this on one level are patients or classes, not wrapping
 
 
@@ -30,7 +30,7 @@ Data = StrPath | DataFrame | Sequence[StrPath | DataFrame]  # one data set, or s
 
 
 def paths_of(data: Data) -> list[Path]:
-    """A DataFrame has the name `DataFrame`, with a number if there are several sets."""
+    """Return each data set's path. A DataFrame is named `DataFrame`, numbered if needed."""
     return [table.path for table in _sets_in(data)]
 
 
@@ -38,15 +38,15 @@ def _sets_in(data: Data) -> list[Table]:
     is_several = isinstance(data, Sequence) and not isinstance(data, str)
     given = list[object](data) if isinstance(data, Sequence) and is_several else [data]
     sets = []
-    for number, one in enumerate(given, 1):
-        if is_dataframe(one):
-            sets.append(Table(Path(f"DataFrame {number}" if len(given) > 1 else "DataFrame"), one))
-        elif isinstance(one, str | os.PathLike):
-            sets.append(Table(Path(one)))
+    for number, item in enumerate(given, 1):
+        if is_dataframe(item):
+            sets.append(Table(Path(f"DataFrame {number}" if len(given) > 1 else "DataFrame"), item))
+        elif isinstance(item, str | os.PathLike):
+            sets.append(Table(Path(item)))
         else:
             raise RetifuseError(
                 "Give the data as a path, a pandas or Polars DataFrame, or a list of them; "
-                f"not as a {type(one).__name__}."
+                f"not as a {type(item).__name__}."
             )
     return sets
 
@@ -58,7 +58,7 @@ def load_dataset(
     *,
     all_masks: bool = False,
 ) -> Dataset:
-    """Problems with single rows or files are collected on the result, not raised.
+    """Load one data set or several. Problems with single rows or files are collected, not raised.
 
     `all_masks` reads every mask column, and not only those of the tasks.
     """
@@ -68,8 +68,8 @@ def load_dataset(
     wanted = _wanted(columns or Columns(), tasks or [TaskSpec(name="label")], len(paths) > 1)
     wanted = replace(wanted, all_masks=all_masks)
     parts = [
-        _from_source(_load_one(one, wanted), name, wanted, prefix=len(paths) > 1)
-        for one, name in zip(_sets_in(data), _source_names(paths), strict=True)
+        _from_source(_load_one(table, wanted), name, wanted, prefix=len(paths) > 1)
+        for table, name in zip(_sets_in(data), _source_names(paths), strict=True)
     ]
     for task in filter(lambda task: task.positive, tasks):
         parts = [with_scale_as_binary(part, task) for part in parts]
@@ -86,7 +86,7 @@ def load_dataset(
 
 
 def _wanted(columns: Columns, tasks: Sequence[Task | TaskSpec], is_several: bool) -> WantedColumns:
-    """Among several sets, one may lack the main task's column, or have another usual heading."""
+    """Return the columns to look for. With several sets, each may have its own label heading."""
     main, *further = tasks
     given = columns.labels[0] if columns.labels else None
     heading = name_key(given or main.column or main.name)
@@ -96,7 +96,7 @@ def _wanted(columns: Columns, tasks: Sequence[Task | TaskSpec], is_several: bool
     targets: dict[str, str] = {}
     for task in further:
         masks = [mask_column(name) for name in task.classes if task.kind == "segmentation"]
-        targets |= {one: one for one in masks} or {task.name: task.column or task.name}
+        targets |= {mask: mask for mask in masks} or {task.name: task.column or task.name}
     roles: dict[str, Any] = vars(columns) | {"label": None if is_several else given}
     return WantedColumns(
         **roles,
@@ -107,7 +107,7 @@ def _wanted(columns: Columns, tasks: Sequence[Task | TaskSpec], is_several: bool
 
 
 def _source_names(paths: Sequence[Path]) -> list[str]:
-    """A folder's name, or a table's; where those repeat, enough of the path to tell them apart."""
+    """Name each set by its folder or table, with more of the path where names repeat."""
     places = [path.resolve() for path in paths]
     places = [p.parent if _is_named_labels(p) and p.is_file() else p for p in places]
     places = [place.with_suffix("") if place.is_file() else place for place in places]
@@ -118,20 +118,22 @@ def _source_names(paths: Sequence[Path]) -> list[str]:
 
 
 def _from_source(dataset: Dataset, name: str, columns: WantedColumns, *, prefix: bool) -> Dataset:
-    lead = f"{name}/" * prefix
+    name_prefix = f"{name}/" * prefix
 
     def named(case: Case) -> Case:
         source = case.source or name
         cells = zip_longest(columns.others, case.others, fillvalue="")
         others = tuple(source if name_key(key) == "source" else cell for key, cell in cells)
-        row = case.row and lead + case.row
-        return replace(case, name=lead + case.name, source=source, row=row, others=others)
+        row = case.row and name_prefix + case.row
+        return replace(case, name=name_prefix + case.name, source=source, row=row, others=others)
 
     return replace(
         dataset,
         cases=list(map(named, dataset.cases)),
         missing=list(map(named, dataset.missing)),
-        problems=[replace(one, cause=lead + one.cause) for one in dataset.problems],
+        problems=[
+            replace(problem, cause=name_prefix + problem.cause) for problem in dataset.problems
+        ],
     )
 
 
@@ -167,7 +169,7 @@ def _refuse_predictions(table: Table, columns: WantedColumns) -> None:
     header = first_headings(table.path) if table.frame is None else set(table.frame.columns)
     if not columns.label and header >= PREDICTION_HEADINGS:
         raise RetifuseError(
-            f"{table} holds a model's answers, which are no truth. Name the column to take "
+            f"{table} holds a model's predictions, not true labels. Name the column to use "
             "with --label-column."
         )
 
@@ -184,7 +186,7 @@ def _from_directory(source: Path, columns: WantedColumns) -> Dataset:
     for folder in _shallow_folders(source):
         if dataset := from_public_tables(source, folder, columns):
             return dataset
-    # A table outranks folder names, which may as well be patients or visits.
+    # A table is preferred to folder names, which could also be patients or visits.
     datasets, refusals = [], []
     for path in tables:
         try:

@@ -18,16 +18,16 @@ Index = dict[Ending, list[Path]]
 
 
 class Locator:
-    """Takes paths and bare ids, with or without an extension, as Windows or macOS write them."""
+    """Finds files from paths or bare ids, with or without an extension, from any system."""
 
     def __init__(self, folders: Sequence[Path], cells: Iterable[str]) -> None:
-        """Paths start at any of the `folders`, and names are searched for below the first."""
+        """Paths may start at any of the `folders`. Names are searched for below the first."""
         self._folders, self._root, self._cells = folders, folders[0], set(cells)
         self._listings: dict[Path, Index] = {}
-        self._has_told_of_move = False
+        self._has_logged_move = False
 
     def find(self, cell: str, split: str) -> list[Path]:
-        """One path if all is well, none if it is missing, several if the cell is ambiguous."""
+        """Return the matching files: none if it is missing, several if the cell is ambiguous."""
         written = _with_slashes(cell)
         for folder in self._folders:
             path = folder / written
@@ -40,36 +40,36 @@ class Locator:
         if any(os.path.isdir((folder / written).parent) for folder in self._folders):
             return []
         matches = self._by_ending(written)
-        if len(matches) == 1 and not self._has_told_of_move:
+        if len(matches) == 1 and not self._has_logged_move:
             log.info("Files are found by the ends of their paths: %s is %s", cell, matches[0])
-            self._has_told_of_move = True
+            self._has_logged_move = True
         return matches
 
     def _by_name(self, name: str, split: str) -> list[Path]:
-        matches = self._everything.get(_parts(name)) or self._everything.get(_as_number(name), [])
-        # Names often restart in each split's folder, where a namesake is another picture.
+        matches = self._all_files.get(_parts(name)) or self._all_files.get(_as_number(name), [])
+        # Names often restart in each split's folder, so an equal name there is another picture.
         has_own_folder = split and split in self._split_folders
         in_split = [path for path in matches if split in map(parse_split, self._below(path)[:-1])]
         return in_split if has_own_folder or (split and in_split) else matches
 
     def _by_ending(self, written: str) -> list[Path]:
-        """For paths from another computer, or from another folder than the table's.
+        """Match by the end of the path, for paths from another computer or another folder.
 
-        The ending that agrees must tell the cell from all others in the table.
+        The matching end must distinguish the cell from all others in the table.
         """
         parts, is_absolute = _parts(written), re.match(r"/|\w+:", written)
         for start in range(len(parts)):
             if self._endings_in_table[parts[start:]] > 1 and start:
                 break
-            if not (matches := self._everything.get(parts[start:])):
+            if not (matches := self._all_files.get(parts[start:])):
                 continue
             if not start:
                 return matches
             if whole := [path for path in matches if len(self._below(path)) == len(parts) - start]:
                 return whole
-            # The folders differ. If the cell's own is here too, or is a split, this is a namesake.
-            is_namesake = parts[start - 1] in self._folder_names or parse_split(parts[start - 1])
-            return matches if is_absolute and not is_namesake else []
+            # If the cell's own folder exists here too, or names a split, this is another file.
+            is_another = parts[start - 1] in self._folder_names or parse_split(parts[start - 1])
+            return matches if is_absolute and not is_another else []
         return []
 
     def _below(self, path: Path) -> Ending:
@@ -83,13 +83,13 @@ class Locator:
         return self._listings[folder]
 
     @cached_property
-    def _everything(self) -> Index:
+    def _all_files(self) -> Index:
         images = find_images(self._root).images
         return _index((path, _parts("/".join(self._below(path)[:-1]))) for path in images)
 
     @cached_property
     def _folder_names(self) -> set[str]:
-        return {part for ending in self._everything for part in ending[:-1]}
+        return {part for ending in self._all_files for part in ending[:-1]}
 
     @cached_property
     def _split_folders(self) -> set[str]:
@@ -102,7 +102,7 @@ class Locator:
 
 
 def _index(files: Iterable[tuple[Path, Ending]]) -> Index:
-    """Each file, given with its folders, under every ending of its path."""
+    """Index each file, given with its folders, under every ending of its path."""
     index = defaultdict(list)
     for path, folders in files:
         names = {_parts(path.name), _parts(path.stem)}
@@ -113,7 +113,7 @@ def _index(files: Iterable[tuple[Path, Ending]]) -> Index:
 
 
 def _with_slashes(cell: str) -> str:
-    """Without the quotes that Windows puts around a copied path."""
+    """Use forward slashes, and remove the quotes that Windows puts around a copied path."""
     return cell.strip('"').replace("\\", "/")
 
 
@@ -122,5 +122,5 @@ def _parts(path: str) -> Ending:
 
 
 def _as_number(name: str) -> Ending:
-    """Equal for `007`, `7` and `7.0`, since a spreadsheet keeps no zeros. No path has this key."""
+    """Return one key for `007`, `7` and `7.0`, since a spreadsheet drops leading zeros."""
     return ("", match[1]) if (match := re.fullmatch(r"0*(\d+)([.,]0+)?", name)) else ()

@@ -18,9 +18,9 @@ from retifuse.files import replacing
 class SeenImages:
     codes: Codes = field(default_factory=lambda: np.empty((0, CODE_BYTES), np.uint8))
     patients: NDArray[np.str_] = field(default_factory=lambda: np.empty(0, str))
-    # The others set thresholds, or guided the choice of weights.
+    # False for validation and calibration images.
     is_trained: Mask = field(default_factory=lambda: np.empty(0, bool))
-    is_whole: bool = True  # false if the model has also seen images of which nothing is known
+    is_whole: bool = True  # false if some of the model's images are not recorded
 
     @classmethod
     def of(
@@ -51,7 +51,7 @@ class SeenImages:
         )
 
     def contains(self, images: ImageHashes) -> Mask:
-        """Which of these images are among its own, or copies of them."""
+        """Return a mask of the given images that are recorded here, or are copies of such."""
         return matching_codes(images, self.codes)
 
     def save(self, path: Path) -> None:

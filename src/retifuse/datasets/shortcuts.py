@@ -1,4 +1,4 @@
-"""Properties of the files that give the class away without a look at the retina."""
+"""Shortcuts: properties of the files that predict the class without showing any disease."""
 
 from collections.abc import Iterator
 
@@ -12,13 +12,13 @@ _MIN_STANDARD_ERRORS = 3
 
 
 def describe_shortcuts(index: DatasetIndex, groups: Indices, task: str) -> Iterator[str]:
-    """Learn the class from one property on half the patients, and try that on the other half."""
+    """Yield a warning for each property that predicts the class, by two-fold cross-validation."""
     read = np.array([at for at in index.readable if index.cases[at].targets.get(task)], np.intp)
     facts = [index.facts[at] for at in read]
     classes, labels = np.unique([index.cases[i].targets[task] for i in read], return_inverse=True)
     if len(classes) < 2:
         return
-    properties = {  # the ways to tell each one apart; the most telling is reported
+    properties = {  # each has one or more encodings; the most predictive is reported
         "picture size": [
             ["{} x {}".format(*fact.size) for fact in facts],
             [f"about {2 ** round(np.log2(fact.size).mean())} a side" for fact in facts],
@@ -31,12 +31,12 @@ def describe_shortcuts(index: DatasetIndex, groups: Indices, task: str) -> Itera
     chance = 1 / len(classes)
     independent = [len(set(groups[read][labels == label])) for label in range(len(classes))]
     noise = np.sqrt(sum(chance * (1 - chance) / count for count in independent)) / len(classes)
-    bar = chance + max(_MIN_GAIN * (1 - chance), _MIN_STANDARD_ERRORS * noise)
-    for name, ways in properties.items():
-        coded = [np.unique(values, return_inverse=True) for values in ways]
+    threshold = chance + max(_MIN_GAIN * (1 - chance), _MIN_STANDARD_ERRORS * noise)
+    for name, encodings in properties.items():
+        coded = [np.unique(values, return_inverse=True) for values in encodings]
         scores = [_balanced_accuracy(codes, labels, halves) for _, codes in coded]
         score, (kinds, codes) = max(scores), coded[np.argmax(scores)]
-        if score < bar:
+        if score < threshold:
             continue
         counts = _cross_table(codes, labels, (len(kinds), len(classes)))
         excess = counts - np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()

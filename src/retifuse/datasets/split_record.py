@@ -23,7 +23,7 @@ class SplitRecord:
     hashes: ImageHashes
 
     def groups(self, rows: Indices) -> Indices:
-        """Among these rows, one patient's images and exact copies share a number."""
+        """Return a group number for each row. A patient's images and exact copies share one."""
         copies = np.unique(self.hashes.digests[rows], axis=0, return_inverse=True)[1]
         return inseparable_groups(self.patients[rows].tolist(), copies)
 

@@ -13,7 +13,7 @@ from retifuse.datasets.dataset import SPLITS, Case
 from retifuse.datasets.groups import inseparable_groups, with_inferred_groups
 from retifuse.settings import Settings
 
-# What a split can say of an image besides train, val and test.
+# The reasons why an image is in none of train, val and test.
 LEAKING = "leaking"
 SURPLUS = "surplus"
 UNREADABLE = "unreadable"
@@ -40,9 +40,10 @@ def assign_splits(
     seed: int,
     trained: Mask | None = None,
 ) -> list[str]:
-    """Each case's split, or why it is not used. A given split is obeyed, less its leaks.
+    """Return each case's split, or why it is not used.
 
-    What has `trained` the network already stays in training, if that leaves some for each split.
+    A split that the data gives is kept, without its leaking images. Cases that `trained` marks stay
+    in training, as long as that leaves some cases for each split.
     """
     random, by_patient = np.random.default_rng(seed), settings.by == "patient"
     groups = inseparable_groups([s.patient if by_patient else "" for s in cases], copies)
@@ -110,7 +111,9 @@ def stratified_group_split(
 
 
 def _surplus(rows: Indices, labels: Indices, random: np.random.Generator) -> Indices:
-    """The rows to drop so that each class is as small as the smallest."""
+    """Return the rows to drop so that each class is as small as the smallest."""
     by_class = [rows[labels[rows] == label] for label in np.unique(labels[rows])]
     smallest = min(map(len, by_class), default=0)
-    return np.concatenate([rows[:0], *(random.permutation(own)[smallest:] for own in by_class)])
+    return np.concatenate(
+        [rows[:0], *(random.permutation(members)[smallest:] for members in by_class)]
+    )

@@ -41,7 +41,7 @@ class Row:
     source: str = ""
     targets: dict[str, str] = field(default_factory=dict)  # of further tasks and masks
     others: tuple[str, ...] = ()
-    stand_in: str = ""  # as in a `Case`
+    stand_in: str = ""  # see `Case.stand_in`
     overflows: bool = False  # has more cells than the header
 
 
@@ -52,21 +52,21 @@ class LabelTable(NamedTuple):
 
 
 def read_table(table: Table, columns: WantedColumns) -> LabelTable:
-    """Eyes come as `left` or `right`, and dates as YYYYMMDD. All else is as it is written."""
+    """Read a row for each image. Eyes become `left` or `right`, and dates become YYYYMMDD."""
     found = find_header(table, columns)
     rows, label_heading, date_heading = [], "", ""
     for eye, header in found.by_eye.items():
         places = _checked_places(table, header, found.body, columns)
         further = [_other_column(table, header, heading) for heading in columns.others]
         targets = _target_places(table, header, found.body, columns)
-        own = list(_rows(found.body, found.first_number, header, places, targets, further))
-        _check_patients(table, header, found.body, places, own, columns)
+        eye_rows = list(_rows(found.body, found.first_number, header, places, targets, further))
+        _check_patients(table, header, found.body, places, eye_rows, columns)
         if any(columns.by_role().values()) or any(
             name_key(header[at]) != role for role, at in places.items()
         ):
             taken = ", ".join(f"{role} from {found.header[at]!r}" for role, at in places.items())
             log.info("%s: %s", table, taken)
-        rows += [replace(row, eye=eye) for row in own] if eye else own
+        rows += [replace(row, eye=eye) for row in eye_rows] if eye else eye_rows
         label_heading, date_heading = (
             found.header[places[role]] if role in places else "" for role in ("label", "date")
         )
@@ -75,13 +75,13 @@ def read_table(table: Table, columns: WantedColumns) -> LabelTable:
 
 
 def _other_column(table: Table, header: list[str], heading: str) -> int:
-    """Without a column of its own, `source` is the data set's name."""
+    """Return a column's index. `source` may be absent, and then means the data set's name."""
     is_implied = name_key(heading) == "source" and "source" not in map(name_key, header)
     return len(header) if is_implied else _column(table, header, heading)
 
 
 def _target_places(table: Table, header: list[str], body: Cells, columns: WantedColumns) -> Places:
-    """A column such as `mask_used` that was not asked for counts only if it names pictures."""
+    """Find the further tasks' columns. An unrequested `mask_` column must name image files."""
     wanted = headings.target_headings(header, columns)
     places = {target: _column(table, header, heading) for target, heading in wanted.items()}
     return {
@@ -95,14 +95,16 @@ def _target_places(table: Table, header: list[str], body: Cells, columns: Wanted
 def _with_eyes(table: Table, rows: list[Row]) -> list[Row]:
     eyes = {cell: eye_in(cell) for cell in dict.fromkeys(row.eye for row in rows)}
     if unknown := [repr(c) for c, eye in eyes.items() if not (eye or NO_VALUE.fullmatch(c))]:
-        log.warning("%s: %s is no eye. Write right or left.", table, list_some(unknown, 3))
+        log.warning(
+            "%s: %s does not name an eye. Write right or left.", table, list_some(unknown, 3)
+        )
     return [row if row.eye == eyes[row.eye] else replace(row, eye=eyes[row.eye]) for row in rows]
 
 
 def _with_dates(table: Table, rows: list[Row], heading: str, columns: WantedColumns) -> list[Row]:
-    """Unclear dates stop the work only if they must tell a patient's visits apart.
+    """Parse the dates. Unclear ones are an error only if they must separate a patient's visits.
 
-    That is in a table to predict from, or in a column that the user has named.
+    That is the case in a table to predict from, or in a column that the user has named.
     """
     if not heading:
         return rows
@@ -125,7 +127,7 @@ def _with_dates(table: Table, rows: list[Row], heading: str, columns: WantedColu
 
 
 def _of_both_eyes(rows: list[Row]) -> list[Row]:
-    """An eye may be missing. The eyes of a row are one patient's, with or without an id."""
+    """Drop missing eyes, and give the two eyes of a row one patient, even without an id."""
     rows = [row for row in rows if not all(map(NO_VALUE.fullmatch, (row.image, row.label)))]
     firsts = {row.number: row.image for row in reversed(rows)}
     ordered = sorted(rows, key=lambda row: row.number)
@@ -133,7 +135,7 @@ def _of_both_eyes(rows: list[Row]) -> list[Row]:
 
 
 def read_name_grade_lines(path: Path) -> list[Row]:
-    """A table without a header, of lines such as `007-0004-000.jpg 0`."""
+    """Read a table without a header, with lines such as `007-0004-000.jpg 0`."""
     rows = []
     for number, line in enumerate(text_of(path).splitlines(), 1):
         if words := line.strip().rsplit(maxsplit=1):
@@ -146,10 +148,10 @@ def _checked_places(table: Table, header: list[str], body: Cells, columns: Wante
     for role, heading in columns.by_role().items():
         if heading or role in places:
             _column(table, header, heading or header[places[role]])
-    rivals = [cell for cell in header if headings.is_label_choice(split_eye(cell)[1], columns)]
-    if len(rivals) > 1 and not headings.places_of(header, columns.label_choices[0]):
+    candidates = [cell for cell in header if headings.is_label_choice(split_eye(cell)[1], columns)]
+    if len(candidates) > 1 and not headings.places_of(header, columns.label_choices[0]):
         raise RetifuseError(
-            f"{table}: the labels could be in {' or '.join(map(repr, rivals))}. "
+            f"{table}: the labels could be in {' or '.join(map(repr, candidates))}. "
             "Choose with --label-column."
         )
     at = places.get("split")
@@ -177,8 +179,10 @@ def _rows(
         if any(values.values()):
             dittos = [role for role in above if _is_ditto(role, values[role])]
             above = values | {role: above[role] for role in dittos}
-            own = {target: _cell(line, at) for target, at in targets.items()}
-            cells = own | {key: cell for key, cell in cells.items() if _DITTO.fullmatch(own[key])}
+            written = {target: _cell(line, at) for target, at in targets.items()}
+            cells = written | {
+                key: cell for key, cell in cells.items() if _DITTO.fullmatch(written[key])
+            }
             assessed = {
                 target: cell for target, cell in cells.items() if not NO_VALUE.fullmatch(cell)
             }
@@ -200,7 +204,7 @@ def _check_patients(
     rows: list[Row],
     columns: WantedColumns,
 ) -> None:
-    """Patient ids that went unread would put one person on both sides of a split."""
+    """Raise if patient ids seem to go unread, which would put a patient in two splits."""
     if columns.patient == NONE or all(identify(r.image).patient for r in rows):
         return
     if "patient" in places:
@@ -219,7 +223,7 @@ def _check_patients(
         if at not in places.values() and headings.may_name_patients(heading, values):
             raise RetifuseError(
                 f"{table}: the column {heading!r} may tell which images are of one patient. If it "
-                f'does, say --patient-column "{heading}"; if none does, --patient-column none.'
+                f'does, use --patient-column "{heading}"; otherwise use --patient-column none.'
             )
 
 
@@ -241,7 +245,7 @@ def _column(table: Table, header: list[str], heading: str) -> int:
 
 
 def patient_id(cell: str) -> str:
-    """The id without the dress that a spreadsheet gives to numbers. Leading zeros stay."""
+    """Return the id without a spreadsheet's number formatting. Leading zeros stay."""
     text = unicodedata.normalize("NFKC", cell)
     if NO_VALUE.fullmatch(text) or not parse_patient(text):
         return ""
@@ -253,6 +257,6 @@ def patient_id(cell: str) -> str:
 
 
 def is_rounded(cell: str) -> bool:
-    """Whether a long number has lost digits, as in 1.23E+15."""
+    """Return whether a long number has lost digits, as in 1.23E+15."""
     number = _SCIENTIFIC.fullmatch(cell)
     return bool(number and int(number["power"]) > max(10, len(number["digits"] or "")))

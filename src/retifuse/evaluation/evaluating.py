@@ -46,12 +46,12 @@ from retifuse.scoring.subgroups import subgroups
 
 MOST_BREAKDOWN_VALUES = 50
 _WITH_EDGES = re.compile(r"(.+):((?:-?\d+(?:\.\d+)?, ?)*-?\d+(?:\.\d+)?)")
-Edges = Mapping[str, Sequence[float]]  # of the groups in each column; none for the default
+Edges = Mapping[str, Sequence[float]]  # the cut points of each column; empty for the default
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Truth:
-    """The data as one model is scored on it."""
+    """The data set with its labels converted to one model's classes."""
 
     dataset: Dataset
     merge: ClassMerge
@@ -102,12 +102,14 @@ def evaluate(
     _check_before_predicting(truths[0].dataset, edges, by)
     with claimed_folder(folder) if folder else nullcontext():
         candidates = [
-            Candidates(one, truth.dataset.cases, partial(observe, Predictor([one])))
-            for one, truth in zip(models, truths, strict=True)
+            Candidates(classifier, truth.dataset.cases, partial(observe, Predictor([classifier])))
+            for classifier, truth in zip(models, truths, strict=True)
         ]
         selections, results = select(candidates, truths[0].split, overlap), {}
-        for name, one, truth, selection in zip(names, models, truths, selections, strict=True):
-            result = _score(name, one, truth, selection, edges, by, prevalence)
+        for name, classifier, truth, selection in zip(
+            names, models, truths, selections, strict=True
+        ):
+            result = _score(name, classifier, truth, selection, edges, by, prevalence)
             for note in result.metrics["notes"]:
                 log.warning("%s%s", f"{name}: " * (len(names) > 1), note)
             results[name] = result
@@ -123,7 +125,7 @@ def evaluate(
 
 def _open(given: StrPath | Classifier | Sequence[StrPath | Classifier]) -> list[Classifier]:
     listed = [given] if isinstance(given, str | os.PathLike | Classifier) else given
-    models = [one if isinstance(one, Classifier) else Classifier(one) for one in listed]
+    models = [item if isinstance(item, Classifier) else Classifier(item) for item in listed]
     if len({model.modality for model in models}) != 1:
         raise RetifuseError(
             "Name one model or more, all for the same kind of image: either OCT or fundus."
@@ -144,14 +146,17 @@ def _parse_breakdown(columns: Sequence[str]) -> Edges:
 
 
 def _load(data: Data, columns: Columns, models: Sequence[Classifier]) -> list[Dataset]:
-    """A row that is labelled for one model's tasks only is no fault of the table."""
+    """Load the data for each model. A row may have labels for only one model's tasks."""
     datasets = [load_for_model(data, columns, models[0].tasks)]
     with quietly():
         datasets += [load_for_model(data, columns, model.tasks) for model in models[1:]]
-    common = set.intersection(*(set(one.problems) for one in datasets))
+    common = set.intersection(*(set(dataset.problems) for dataset in datasets))
     return [
-        replace(one, problems=[p for p in one.problems if p in common or p.kind != "unknown_label"])
-        for one in datasets
+        replace(
+            dataset,
+            problems=[p for p in dataset.problems if p in common or p.kind != "unknown_label"],
+        )
+        for dataset in datasets
     ]
 
 
@@ -169,7 +174,9 @@ def _truth(
         dataset = _with_unsplit_sets_as_tests(dataset)
     scored, n_left_out = in_model_classes(dataset, split, merge, class_map, model.tasks[1:])
     if n_left_out:
-        notes.append(f"{n_left_out} images are labelled ungradable or mapped away: not scored.")
+        notes.append(
+            f"{n_left_out} images are labelled ungradable or removed by --map: not scored."
+        )
     return _Truth(
         dataset=scored,
         merge=merge,
@@ -182,7 +189,7 @@ def _truth(
 
 
 def _with_unsplit_sets_as_tests(dataset: Dataset) -> Dataset:
-    """Beside a set with a split, one without counts in full, as it would alone."""
+    """Mark all images of a set without a split as test images, if another set has a split."""
     if not (with_split := {case.source for case in dataset.cases if case.split}):
         return dataset
     cases = [c if c.source in with_split else replace(c, split="test") for c in dataset.cases]
@@ -190,18 +197,18 @@ def _with_unsplit_sets_as_tests(dataset: Dataset) -> Dataset:
 
 
 def _on_the_same_files(truths: list[_Truth]) -> list[_Truth]:
-    """An image may have a truth for one model and none for another."""
-    common = set.intersection(*({(c.row, c.name) for c in one.dataset.cases} for one in truths))
+    """Keep only the images that have a true label for every model."""
+    common = set.intersection(*({(c.row, c.name) for c in truth.dataset.cases} for truth in truths))
     kept = []
-    for one in truths:
-        cases = [case for case in one.dataset.cases if (case.row, case.name) in common]
-        lost = len(one.dataset.cases) - len(cases)
+    for truth in truths:
+        cases = [case for case in truth.dataset.cases if (case.row, case.name) in common]
+        lost = len(truth.dataset.cases) - len(cases)
         note = f"{lost} images were left out, as they have no truth for another of the models."
         changes: dict[str, Any] = {
-            "n_left_out": one.n_left_out + lost,
-            "notes": one.notes + [note] * bool(lost),
+            "n_left_out": truth.n_left_out + lost,
+            "notes": truth.notes + [note] * bool(lost),
         }
-        kept.append(replace(one, dataset=replace(one.dataset, cases=cases), **changes))
+        kept.append(replace(truth, dataset=replace(truth.dataset, cases=cases), **changes))
     return kept
 
 
@@ -221,8 +228,8 @@ def _check_before_predicting(dataset: Dataset, edges: Edges, by: Unit) -> None:
 
 def _subgroups(cases: Sequence[Case], edges: Edges) -> dict[str, dict[str, list[int]]]:
     return {
-        column: subgroups(column, [case.others[at] for case in cases], own)
-        for at, (column, own) in enumerate(edges.items())
+        column: subgroups(column, [case.others[at] for case in cases], cuts)
+        for at, (column, cuts) in enumerate(edges.items())
     }
 
 
@@ -267,7 +274,7 @@ def _notes(selection: Selection[Observation], by: Unit) -> Iterator[str]:
     cases = selection.cases
     alone = sum(not has_unit(case.patient, case.eye, by) for case in cases)
     if by != "image" and alone:
-        yield f"{alone} images are of no known {by}, so each counts as one."
+        yield f"{alone} images have no known {by}, so each counts as a separate {by}."
     record = selection.provenance.split_record
     if record and (record.patients != "").any() and not any(case.patient for case in cases):
         yield "These images have no patient ids, so the run's patients could not be left out."

@@ -42,20 +42,20 @@ def scored_images(
     rows, pixels, predictor = [], {}, Predictor([model])
     for at, case in zip(selection.rows, selection.cases, strict=True):
         if at in selection.observations:
-            own, pixels[case.name] = selection.observations[at]
-        else:  # the predictor tells a refusal from an error
-            (own,) = predictor.predict_cases([(case, case.path)])
-            if own[0].label:  # it is the mask that cannot be read
-                own = [
+            predicted, pixels[case.name] = selection.observations[at]
+        else:  # predict again, to learn whether the file is rejected or unreadable
+            (predicted,) = predictor.predict_cases([(case, case.path)])
+            if predicted[0].label:  # it is the mask that cannot be read
+                predicted = [
                     Prediction(case=case, status="error", reason=selection.index.facts[at].error)
                 ]
-        row = _one_row(case, own, merge)
+        row = _one_row(case, predicted, merge)
         rows.append(replace(row, model=model.name))
     return ScoredRows(tasks=tasks, rows=rows, groups=selection.groups, pixels=pixels)
 
 
 def _one_row(case: Case, rows: list[Prediction], merge: ClassMerge) -> Prediction:
-    """A label belongs to a whole file, so a volume is judged by its summary."""
+    """Return one row for a file. Its label is for the whole file, so a volume gives its summary."""
     *slices, last = rows
     if not slices:
         return merge.apply(last)

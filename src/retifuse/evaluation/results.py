@@ -21,17 +21,15 @@ from retifuse.reports.wording import difference_rows, headlines, paired_verdict,
 from retifuse.scoring.scored import ScoredRows
 from retifuse.spreadsheets import write_table
 
-PREDICTIONS_FILE, METRICS_FILE, DIFFERENCES_FILE = (
-    "predictions.csv",
-    "metrics.json",
-    "differences.csv",
-)
+PREDICTIONS_FILE = "predictions.csv"
+METRICS_FILE = "metrics.json"
+DIFFERENCES_FILE = "differences.csv"
 _OUR_NAMES = (PREDICTIONS_FILE, METRICS_FILE, DIFFERENCES_FILE, REPORT_FILE, "figures", "tables")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Evaluation:
-    """Of one model. Where several were given, of the first, with all of them under `models`."""
+    """One model's results. With several models, these are the first's, and `models` has all."""
 
     metrics: dict[str, Any]  # as in metrics.json
     scored: ScoredRows
@@ -45,20 +43,22 @@ class Evaluation:
 
     @property
     def truth(self) -> list[str]:
-        """Of each prediction, for the main task."""
+        """The main task's true label for each prediction."""
         return self.scored.truth(self.scored.tasks[0])
 
     def to_dataframe(
         self, library: tabular.Library = "pandas", *, table: str = "predictions"
     ) -> Any:
-        """The predictions with their truth; or `differences`, or any table of the report.
+        """Return the predictions with their truth, `differences`, or any table of the report.
 
         With several models, the rows of each follow one another, and `name` says whose they are.
         """
         if table == "differences":
             return tabular.to_dataframe(self.differences, library)
         rows = [
-            {"name": name} | row for name, one in self.models.items() for row in one._rows(table)
+            {"name": name} | row
+            for name, result in self.models.items()
+            for row in result._rows(table)
         ]
         return tabular.to_dataframe(rows if self.models else self._rows(table), library)
 
@@ -72,10 +72,9 @@ class Evaluation:
 
     def _summary(self) -> tuple[str, tabular.Rows]:
         if self.models:
-            metrics = {name: one.metrics for name, one in self.models.items()}
-            return " ".join(paired_verdict(metrics, self.differences)), difference_rows(
-                self.differences
-            )
+            metrics = {name: result.metrics for name, result in self.models.items()}
+            sentences = paired_verdict(metrics, self.differences)
+            return " ".join(sentences), difference_rows(self.differences)
         figures = headlines(self.metrics).items()
         rows = [{"metric": title, "value (95 % interval)": text} for title, text in figures]
         return " ".join([*verdict(self.metrics), *self.metrics["notes"]]), rows
@@ -90,19 +89,19 @@ class Evaluation:
 
 
 def distinct_names(models: Sequence[Classifier]) -> list[str]:
-    """Each model's folder or run, with a number where a name is taken."""
+    """Name each model by its folder or run, and add a number where a name is taken."""
     names: list[str] = []
     for model in models:
         folder = model.folder.resolve()
         name = folder.parent.name if folder.name == MODEL_FOLDER else folder.name
-        taken = {one.casefold() for one in (*names, *_OUR_NAMES, "")}
+        taken = {choice.casefold() for choice in (*names, *_OUR_NAMES, "")}
         choices = (f"{name}-{number}" if number > 1 else name for number in count(1))
-        names.append(next(one for one in choices if one.casefold() not in taken))
+        names.append(next(choice for choice in choices if choice.casefold() not in taken))
     return names
 
 
 def check_output(folder: Path, names: Sequence[str]) -> None:
-    """Only the results of an earlier evaluation of the same kind may be replaced."""
+    """Raise unless the folder is free, or holds an earlier evaluation of the same kind."""
     remedy = "Give the results a folder of their own."
     if folder.is_file() or any((folder / name).exists() for name in (RUN_FILE, MANIFEST_FILE)):
         raise RetifuseError(f"{folder} is a file, a run or a model. {remedy}")
@@ -120,7 +119,7 @@ def check_output(folder: Path, names: Sequence[str]) -> None:
 def write_evaluation(
     folder: Path, result: Evaluation, findings: Findings, *, show_ids: bool
 ) -> None:
-    """As one set, so that a failure leaves no new table beside an old report."""
+    """Replace all files together, so that a failure leaves no new table beside an old report."""
     folder.mkdir(exist_ok=True)
     with replacing_together(folder) as scratch:
         write_table(scratch / PREDICTIONS_FILE, result.scored.as_table())
@@ -132,15 +131,15 @@ def write_evaluation(
 
 
 def write_paired(folder: Path, result: Evaluation, findings: Findings, *, show_ids: bool) -> None:
-    """The differences, and beside them a folder for each model."""
-    metrics = {name: one.metrics for name, one in result.models.items()}
+    """Write the differences, and beside them a folder for each model."""
+    metrics = {name: evaluation.metrics for name, evaluation in result.models.items()}
     with replacing_together(folder) as scratch:
         write_json(scratch / METRICS_FILE, {"models": metrics, "differences": result.differences})
         if result.differences:
             write_table(scratch / DIFFERENCES_FILE, result.differences)
-        scored = {name: one.scored for name, one in result.models.items()}
+        scored = {name: evaluation.scored for name, evaluation in result.models.items()}
         omitted = write_paired_report(scratch, metrics, scored, result.differences)
-        for name, one in result.models.items():
-            write_evaluation(folder / name, one, findings, show_ids=show_ids)
+        for name, evaluation in result.models.items():
+            write_evaluation(folder / name, evaluation, findings, show_ids=show_ids)
     for name in [*omitted, *[DIFFERENCES_FILE] * (not result.differences)]:
         (folder / name).unlink(missing_ok=True)

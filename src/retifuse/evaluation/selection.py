@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Candidates(Generic[T]):
-    """A model, the cases in its classes, and what to make of each decoded file."""
+    """A model, the cases in its classes, and a function to run on each decoded file."""
 
     model: Classifier
     cases: list[Case]
@@ -63,7 +63,7 @@ class Selection(Generic[T]):
 
 
 def choose_split(dataset: Dataset, requested: str | None) -> str | None:
-    """The split to take. None leaves the choice until the images have been read."""
+    """Return the split to use. None leaves the choice until the images have been read."""
     if requested is None:
         listed = {case.split for case in (*dataset.cases, *dataset.missing)}
         return "test" if "test" in listed else None
@@ -79,14 +79,14 @@ def select(
     *,
     to_calibrate: bool = False,
 ) -> list[Selection[T]]:
-    """Leaves out what trained any of the models and, unless asked for, their validation images.
+    """Select the images that trained none of the models.
 
-    All models have the same files. Each is observed as it is decoded, unless a run's split already
-    rules it out.
+    Validation images are left out too, unless they are asked for. All models have the same files.
+    Each file is observed as it is decoded, unless a run's split already excludes it.
     """
     if overlap not in get_args(Overlap):
         raise RetifuseError(f"overlap is {overlap!r}. Choose from: {', '.join(get_args(Overlap))}.")
-    selectors = [_Selector(one, split, to_calibrate) for one in models]
+    selectors = [_Selector(model, split, to_calibrate) for model in models]
     index = _index(models[0].cases, selectors)
     copies = copy_groups(index.hashes)
     selections = [selector.select(index, copies, overlap) for selector in selectors]
@@ -117,7 +117,9 @@ class _Selector(Generic[T]):
 
     def select(self, index: DatasetIndex, copies: Indices, overlap: Overlap) -> Selection[T]:
         pairs = zip(index.cases, self.candidates.cases, strict=True)
-        index = replace(index, cases=[replace(one, targets=own.targets) for one, own in pairs])
+        index = replace(
+            index, cases=[replace(case, targets=labelled.targets) for case, labelled in pairs]
+        )
         split, chosen = self._split or EVERYTHING, np.ones(len(index.cases), bool)
         if not self._is_listed:
             split, chosen = _from_the_runs_split(
@@ -137,9 +139,9 @@ class _Selector(Generic[T]):
                 f"Only {chosen.sum()} of the run's {held} {split} images are here; the others are "
                 "missing, changed or unreadable."
             )
-        trained, tuned = self._provenance.look_up(index.hashes, index.patients)
+        trained, validated = self._provenance.look_up(index.hashes, index.patients)
         takes_validation = self._split in ("val", EVERYTHING) or overlap == "score"
-        known = trained if takes_validation or self._to_calibrate else trained | tuned
+        known = trained if takes_validation or self._to_calibrate else trained | validated
         by_image = self.candidates.model.manifest.provenance.recipe["split"]["by"] == "image"
         _leave_out(selection, known, overlap, by_image)
         if record and split == "test" and self._is_listed and trained.image.mean() > 0.5:
@@ -147,7 +149,7 @@ class _Selector(Generic[T]):
                 "If the run split this data anew, --split-column none takes its test split."
             )
         _note_unknown_images(selection)
-        if not self._to_calibrate and (count := np.sum(selection.chosen & tuned.image)):
+        if not self._to_calibrate and (count := np.sum(selection.chosen & validated.image)):
             notes.append(
                 f"{count} scored images are the model's validation images, which set its "
                 "thresholds and may have guided the choice of weights."
@@ -161,15 +163,17 @@ class _Selector(Generic[T]):
             selection.notes.append(
                 f"{count} images were left out, as another of the models may not be scored on them."
             )
-        selection.chosen, own = common, self.candidates
+        selection.chosen, candidates = common, self.candidates
         readable = set(selection.index.readable.tolist())
         for at in readable.intersection(selection.rows) - self._observations.keys():
-            scans = usable_scans(read_scans(own.cases[at].path, min_side=own.decode_side))
-            self._observations[at] = own.observe(at, own.cases[at], scans)
+            scans = usable_scans(
+                read_scans(candidates.cases[at].path, min_side=candidates.decode_side)
+            )
+            self._observations[at] = candidates.observe(at, candidates.cases[at], scans)
 
 
 def _index(cases: list[Case], selectors: Sequence[_Selector[T]]) -> DatasetIndex:
-    """Each model gets the pixels that `predict` gives it.
+    """Read the files, and give each model the pixels that `predict` would give it.
 
     So a file is decoded once, unless it is a large JPEG that one model takes at a smaller scale.
     """
@@ -190,8 +194,8 @@ def _index(cases: list[Case], selectors: Sequence[_Selector[T]]) -> DatasetIndex
     index = index_cases(cases, min_side=largest, visit=visit, title="Predicting")
     for number, rows in enumerate(again):
         if rows:
-            side, own = selectors[number].candidates.decode_side, [cases[at] for at in rows]
-            index_cases(own, min_side=side, visit=partial(revisit, number), title="Predicting")
+            side, subset = selectors[number].candidates.decode_side, [cases[at] for at in rows]
+            index_cases(subset, min_side=side, visit=partial(revisit, number), title="Predicting")
     return index
 
 
@@ -201,16 +205,16 @@ def _note_unknown_images(selection: Selection[T]) -> None:
     if not (selection.provenance.split_record or selection.n_seen):
         selection.n_seen = None
     selection.notes.append(
-        "This model, or one that it was made from, lay apart from the record of its training "
+        "This model, or one that it was made from, was separated from the record of its training "
         "images, so these could not be checked against all of them. If any are among them, "
-        "the figures are too good."
+        "the figures are too optimistic."
     )
 
 
 def _from_the_runs_split(
     parts: Mapping[int, set[str]], count: int, split: str | None, default: str
 ) -> tuple[str, Mask]:
-    """Data that names no such split may be what the run divided for itself."""
+    """Select images by the run's own split, for data that does not list the requested one."""
     if split is None:
         is_the_runs_data = all(parts.values()) and {"train", default} <= set().union(
             *parts.values()
@@ -231,7 +235,9 @@ def _leave_out(selection: Selection[T], known: Overlaps, overlap: Overlap, by_im
     excluded = np.zeros_like(same_image)
     notes, images, others = selection.notes, same_image.sum(), same_patient.sum()
     if by_image:
-        notes.append("The run was split by image, not by patient, which flatters its figures.")
+        notes.append(
+            "The run was split by image, not by patient, so its figures are too optimistic."
+        )
     if images and overlap == "score":
         notes.append(f"{images} scored images were trained on: this is not a test.")
     elif images:
@@ -241,7 +247,9 @@ def _leave_out(selection: Selection[T], known: Overlaps, overlap: Overlap, by_im
             "model (--overlap score includes them)."
         )
     if others and overlap == "new-patients":
-        notes.append(f"{others} images share a patient id with training, declared a coincidence.")
+        notes.append(
+            f"{others} images share a patient id with training, but count as new patients."
+        )
         same_patient = np.zeros_like(same_patient)
     elif others and (overlap == "score" or by_image):
         notes.append(f"{others} scored images are of patients that the run trained on.")

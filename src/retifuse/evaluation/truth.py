@@ -9,7 +9,14 @@ import numpy as np
 from retifuse import presets
 from retifuse.datasets.dataset import Dataset
 from retifuse.datasets.headings import Columns
-from retifuse.datasets.labels import LEFT_OUT, ClassMap, labels_of, relabel, with_further_task
+from retifuse.datasets.labels import (
+    LEFT_OUT,
+    ClassMap,
+    labels_of,
+    relabel,
+    rename_remedy,
+    with_further_task,
+)
 from retifuse.datasets.loader import Data, load_dataset
 from retifuse.errors import RetifuseError
 from retifuse.inference.postprocessing import task_result, with_results
@@ -22,35 +29,37 @@ from retifuse.tasks import Task, classification_tasks, name_key
 class ClassMerge:
     """A model's main task, and the task that it is scored as."""
 
-    own: Task
+    original: Task
     scored: Task
-    targets: Mapping[str, str]  # the scored class of each of its own
+    targets: Mapping[str, str]  # the scored class for each original class
 
     def apply(self, row: Prediction) -> Prediction:
-        """The action stays the model's own, if it has one."""
-        if not row.main or self.scored == self.own:
+        """Convert a prediction to the scored classes. The model's own action is kept."""
+        if not row.main or self.scored == self.original:
             return row
-        own, further = row.main, list(row.results.values())[1:]
+        main, further = row.main, list(row.results.values())[1:]
         sums = dict.fromkeys(self.scored.classes, 0.0)
         for name, target in self.targets.items():
-            sums[target] += own.probabilities[name]
+            sums[target] += main.probabilities[name]
         result = task_result(self.scored, np.array(list(sums.values())))
-        if self.scored.classes == tuple(dict.fromkeys(self.own.stages)):
-            probabilities = np.array(list(own.probabilities.values()))
-            result = replace(result, label=self.own.balanced_stage(own.label, probabilities))
+        if self.scored.classes == tuple(dict.fromkeys(self.original.stages)):
+            probabilities = np.array(list(main.probabilities.values()))
+            result = replace(result, label=self.original.balanced_stage(main.label, probabilities))
         merged = with_results(row, [result, *further])
-        return replace(merged, action=row.action) if self.own.is_screening else merged
+        return replace(merged, action=row.action) if self.original.is_screening else merged
 
     def notes(self) -> Iterator[str]:
-        """Where the scored task asks for another action than the model gives in `predict`."""
-        own, referred = self.own, self.scored.referred
-        if self.scored.is_screening and not own.is_screening:
+        """Yield a note if the scored task calls for other actions than `predict` gives."""
+        original, referred = self.original, self.scored.referred
+        if self.scored.is_screening and not original.is_screening:
             yield (
                 "The model has no action of its own, so these come from default thresholds. "
                 "`retifuse calibrate --classes` fits them, and stores them for `predict`."
             )
         elif more := [
-            c for c in own.classes if self.targets[c] in referred and c not in own.referred
+            c
+            for c in original.classes
+            if self.targets[c] in referred and c not in original.referred
         ]:
             yield (
                 f"Here {', '.join(more)} needs referral, but the model is set to clear it, which "
@@ -59,14 +68,16 @@ class ClassMerge:
 
 
 def load_for_model(data: Data, columns: Columns | None, tasks: Sequence[Task]) -> Dataset:
-    """A label column goes to the task of its name; any others go to the tasks in their order."""
+    """Load the data for a model. Label columns match tasks by name, or else by order."""
     given = list((columns := columns or Columns()).labels)
     names = {name_key(name): t.name for t in tasks for name in (t.name, t.column or t.name)}
     for task in filter(lambda task: presets.names_oedema(task.name), tasks):
-        names = {name_key(one): task.name for one in given if presets.names_oedema(one)} | names
-    headings = {names[name_key(one)]: one for one in given if name_key(one) in names}
+        names = {
+            name_key(column): task.name for column in given if presets.names_oedema(column)
+        } | names
+    headings = {names[name_key(column)]: column for column in given if name_key(column) in names}
     free = [task.name for task in classification_tasks(tasks) if task.name not in headings]
-    if len(rest := [one for one in given if one not in headings.values()]) > len(free):
+    if len(rest := [column for column in given if column not in headings.values()]) > len(free):
         known = ", ".join(task.name for task in classification_tasks(tasks))
         raise RetifuseError(
             f"Name at most one --label-column for each of the model's tasks: {known}."
@@ -85,7 +96,7 @@ def load_for_model(data: Data, columns: Columns | None, tasks: Sequence[Task]) -
 def with_training_map(
     pairs: Mapping[str, str] | None, dataset: Dataset, manifest: Manifest
 ) -> tuple[ClassMap, list[str]]:
-    """Adds the training's pairs for words that the model does not know; and notes on the others.
+    """Add the training's --map pairs for unknown words. Return the map, and notes on the rest.
 
     A number may mean something else in other data, so its pair must be given again.
     """
@@ -100,7 +111,9 @@ def with_training_map(
         for source in list(unmapped)
         if not (presets.match_class(source, manifest.tasks[0]) or name_key(source).isdigit())
     }
-    note = f"The model was trained with {ClassMap(unmapped).as_options()}; here that is not done."
+    note = (
+        f"The model was trained with {ClassMap(unmapped).as_options()}, which is not applied here."
+    )
     return ClassMap(added | given.pairs), [note] if unmapped else []
 
 
@@ -111,7 +124,7 @@ def merge_classes(
     order: Sequence[str] = (),
     refer_from: str | None = None,
 ) -> ClassMerge:
-    """Grades become stages where the labels are stages."""
+    """Return the classes to score the model in. If the labels are stages, grades are merged."""
     labels = labels_of(dataset)
     class_map.check_sources([*task.classes, *labels])
     scale = presets.dr_scale(list(map(class_map, labels)))
@@ -127,7 +140,7 @@ def merge_classes(
 
 
 def _merged_task(task: Task, targets: Mapping[str, str]) -> Task:
-    """The model's order and referrals are kept, as far as they hold for the merged classes."""
+    """Build the merged task. It keeps the model's order and referrals where they still hold."""
     classes = tuple(dict.fromkeys(targets.values()))
     changes: dict[str, object] = {"name": task.name, "thresholds": task.thresholds}
     if task.is_screening:
@@ -151,23 +164,23 @@ def in_model_classes(
     *,
     can_merge: bool = True,
 ) -> tuple[Dataset, int]:
-    """The split's cases, labelled with the scored classes, and how many were left out."""
-    _check_numbers_are_grades(dataset, merge.own, class_map)
+    """Return the split's cases labelled with the scored classes, and the number left out."""
+    _check_numbers_are_grades(dataset, merge.original, class_map)
 
     def translate(label: str) -> str | None:
-        known = label if class_map.mentions(label) else presets.match_class(label, merge.own)
+        known = label if class_map.mentions(label) else presets.match_class(label, merge.original)
         if (mapped := class_map(known or label)) == LEFT_OUT:
             return LEFT_OUT
-        own = presets.match_class(mapped, merge.own)
-        return presets.match_class(mapped, merge.scored) or (own and merge.targets[own])
+        original = presets.match_class(mapped, merge.original)
+        return presets.match_class(mapped, merge.scored) or (original and merge.targets[original])
 
     if listed := [case for case in dataset.cases if case.split == split]:
         problems = [problem for problem in dataset.problems if problem.split in ("", split)]
         missing = [case for case in dataset.missing if case.split == split]
         dataset = replace(dataset, cases=listed, missing=missing, problems=problems)
     unknown = [label for label in labels_of(dataset) if translate(label) is None]
-    remedy = _remedy(unknown, merge.own, class_map.option, can_merge)
-    relabelled = relabel(dataset, merge.own.name, merge.scored, translate, remedy)
+    remedy = _remedy(unknown, merge.original, class_map.option, can_merge)
+    relabelled = relabel(dataset, merge.original.name, merge.scored, translate, remedy)
     for task in classification_tasks(further):
         relabelled = with_further_task(relabelled, task.name, task)
     relabelled.require_sound(tolerate=["empty_class"])
@@ -176,22 +189,21 @@ def in_model_classes(
 
 
 def _remedy(unknown: Sequence[str], task: Task, option: str, can_merge: bool) -> str:
-    """A label may be a broader term for several classes, which then have to be merged."""
-    remedy = (
-        f'correct the label, rename it with {option} "{{label}}=CLASS", or leave it out with '
-        f'{option} "{{label}}="'
-    )
+    """Return the advice for unknown labels. A broader label needs classes to be merged."""
+    remedy = rename_remedy(option)
     if not can_merge:
         return remedy
     pairs = [f"{name}={label}" for label in unknown for name in presets.covered_by(label, task)]
     if not pairs:
         return f'{remedy}; if it covers several classes, give {option} "CLASS={{label}}" for each'
-    options = " ".join(f'{option} "{one}"' if " " in one else f"{option} {one}" for one in pairs)
+    options = " ".join(
+        f'{option} "{pair}"' if " " in pair else f"{option} {pair}" for pair in pairs
+    )
     return f"merge the model's classes with {options}; for any other label, {remedy}"
 
 
 def _check_numbers_are_grades(dataset: Dataset, task: Task, class_map: ClassMap) -> None:
-    """Just 0 and 1 may mean referable or not, and 0, 1 and 2 the three stages."""
+    """Raise if the labels may not be DR grades: 0 and 1 could mean referable or not."""
     labels = set(map(name_key, labels_of(dataset)))
     if not (task.preset and labels) or dataset.graded or class_map.mentions(max(labels)):
         return

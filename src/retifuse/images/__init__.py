@@ -1,1 +1,1 @@
-"""Files to pixels with patient, eye and frame; the preprocessing of each modality."""
+"""Reading files into pixels with their patient, eye and frame, and preprocessing them."""

@@ -1,4 +1,4 @@
-"""The JPEG, JPEG-LS and JPEG 2000 frames of a DICOM file. Each stream decides its own layout."""
+"""Decoding the JPEG, JPEG-LS and JPEG 2000 frames of a DICOM file by their own headers."""
 
 import io
 import re
@@ -30,7 +30,7 @@ def fragments(dataset: Dataset) -> list[bytes]:
 
 
 def split_streams(dataset: Dataset) -> list[bytes]:
-    """Frames are found by their markers, as Number of Frames and the offset table may be wrong."""
+    """Split the pixel data by its markers. Number of Frames and the offset table may be wrong."""
     streams: list[list[bytes]] = []
     for fragment in fragments(dataset):
         for part in _BETWEEN_STREAMS.split(fragment):
@@ -41,10 +41,10 @@ def split_streams(dataset: Dataset) -> list[bytes]:
 
 
 def decode_stream(stream: bytes, dataset: Dataset) -> NDArray[Any]:
-    """One frame as grey or RGB, with channels last."""
+    """Decode one frame to grey or RGB, with channels last."""
     syntax = dataset.file_meta.TransferSyntaxUID
     is_ybr = dataset.PhotometricInterpretation in ("YBR_FULL", "YBR_FULL_422")
-    # A stream far larger than the header says does not fit, and so cannot pass the limits.
+    # The fixed buffer refuses a stream far larger than the header says, so the limits hold.
     # Given a buffer instead of an array, imagecodecs takes the shape from the stream.
     out: Any = np.empty(dataset.Rows * dataset.Columns * 3 * 4, np.uint8).data
     if stream.startswith(JPEG_2000_STARTS):
@@ -63,14 +63,14 @@ def decode_stream(stream: bytes, dataset: Dataset) -> NDArray[Any]:
 
 
 def _decode_jpeg(stream: bytes, dataset: Dataset, out: Any) -> NDArray[Any]:
-    """The samples as stored, except that libjpeg turns 12-bit colour into RGB."""
+    """Return the samples as stored, except that libjpeg converts 12-bit colour to RGB."""
     is_12_bit = dataset.file_meta.TransferSyntaxUID in _LOSSY_JPEG and dataset.BitsStored > 8
     space = "RGB" if dataset.SamplesPerPixel == 3 and not is_12_bit else None
     return imagecodecs.jpeg8_decode(stream, colorspace=space, outcolorspace=space, out=out)
 
 
 def _is_ycbcr(stream: bytes, *, default: bool) -> bool:
-    """What the stream's markers say of its colour space, where they say anything."""
+    """Return whether the stream's markers declare YCbCr, or `default` if they do not say."""
     header = JpegImageFile(io.BytesIO(stream))
     if bytes(component[0] for component in header.layer).upper() == b"RGB":
         return False
@@ -81,6 +81,6 @@ def _is_ycbcr(stream: bytes, *, default: bool) -> bool:
 
 
 def _signed(frame: NDArray[Any], bits: int) -> NDArray[np.int32]:
-    """Only JPEG 2000 knows signs. The others hold the two's complement as an unsigned number."""
+    """Restore the sign. Only JPEG 2000 stores one; the others store the two's complement."""
     values = frame.astype(np.int32)
     return values if frame.dtype.kind == "i" else (values << (32 - bits)) >> (32 - bits)

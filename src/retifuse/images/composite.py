@@ -7,12 +7,12 @@ from retifuse.images.pixels import is_colour, to_grey
 from retifuse.images.scan import Pixels
 from retifuse.images.window import Window
 
-_STEP = 10  # the least fall in grey level that counts as an edge
+_STEP = 10  # the smallest drop in grey level that counts as an edge
 _MIN_SEAM_SHARE = 0.45  # of its rows; the retina and the choroid hide the rest of the seam
 
 
 def find_bscan(frame: Pixels) -> Window | None:
-    """The B-scan's box in such an export, or None for any other picture.
+    """Return the B-scan's box in such an export, or None for any other picture.
 
     The infrared image is a lit square in the top left corner. It ends in a straight seam against
     the B-scan's dark background. A bar with the date may lie below both.
@@ -28,7 +28,7 @@ def find_bscan(frame: Pixels) -> Window | None:
     if shares.max() < _MIN_SEAM_SHARE:
         return None
     grey = to_grey(frame)[rows].astype(np.int16)
-    # Two neighbouring places straddle the seam. The sharper fall tells which it is.
+    # Two neighbouring columns match the seam. Take the one with the sharper drop.
     near = sides[shares >= 0.8 * shares.max()]
     side = int(near[np.argmax(np.median(grey[:, near - 1] - grey[:, near], axis=0))])
     infrared, bscan = np.hsplit(grey[rows < side], [side])
@@ -40,7 +40,7 @@ def find_bscan(frame: Pixels) -> Window | None:
 
 
 def bare_bscan(frame: Pixels) -> tuple[Pixels, Window]:
-    """The B-scan alone, and where it lies. That is the whole frame, unless it is such an export."""
+    """Return the B-scan and its box. For any other picture, that is the whole frame."""
     if not (box := find_bscan(frame)):
         return frame, Window()
     height, width = frame.shape[:2]
@@ -48,6 +48,6 @@ def bare_bscan(frame: Pixels) -> tuple[Pixels, Window]:
 
 
 def is_photograph(frame: Pixels) -> bool:
-    """Whether it is in colour, beyond the green scan lines on an export's infrared image."""
+    """Return whether the frame is in colour, ignoring an export's green scan lines."""
     right_half = frame[:, frame.shape[1] // 2 :]
     return is_colour(frame) and (is_colour(right_half) or is_colour(bare_bscan(frame)[0]))

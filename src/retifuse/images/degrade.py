@@ -1,4 +1,4 @@
-"""Worse copies of a picture, of the kind that another device or export gives.
+"""Degraded copies of a picture, like those from another device or export.
 
 They stay gradable, so they keep their label.
 """
@@ -16,7 +16,7 @@ _LARGEST_SIDE = 768
 
 
 def degraded(pixels: Pixels, random: Generator, *, regrade: bool = True) -> Pixels:
-    """Mirrored, cut, smaller, noisier and compressed; with `regrade`, on another grey scale."""
+    """Mirror, crop, shrink, add noise and compress. `regrade` also changes the gamma."""
     height, width = pixels.shape[:2]
     left, right = (random.uniform(0, 0.05, 2) * width).astype(int)
     picture = np.ascontiguousarray(pixels[:, left : width - right][:, ::-1])
@@ -27,17 +27,19 @@ def degraded(pixels: Pixels, random: Generator, *, regrade: bool = True) -> Pixe
     return compressed(noisier(picture, random, 6), int(random.integers(50, 90)))
 
 
-def regraded(picture: Pixels, random: Generator, reach: float = 0.3) -> Pixels:
-    """Another gamma and white balance. Black stays black and white stays white."""
+def regraded(picture: Pixels, random: Generator, strength: float = 0.3) -> Pixels:
+    """Change the gamma and white balance at random. Black and white stay as they are."""
     channels = np.atleast_3d(picture).shape[2]
-    gammas = np.exp(random.uniform(-reach, reach) + random.uniform(-reach, reach, channels) / 3)
+    gammas = np.exp(
+        random.uniform(-strength, strength) + random.uniform(-strength, strength, channels) / 3
+    )
     table = 255 * np.linspace(0, 1, 256).reshape(256, 1, 1) ** gammas
     return cast(Pixels, cv2.LUT(picture, np.rint(table).astype(np.uint8)))
 
 
-def noisier(picture: Pixels, random: Generator, most: float) -> Pixels:
-    grain = random.standard_normal(picture.shape, np.float32) * random.uniform(0, most)
-    return cast(Pixels, cv2.add(picture, grain, dtype=cv2.CV_8U)).reshape(picture.shape)
+def noisier(picture: Pixels, random: Generator, max_sigma: float) -> Pixels:
+    noise = random.standard_normal(picture.shape, np.float32) * random.uniform(0, max_sigma)
+    return cast(Pixels, cv2.add(picture, noise, dtype=cv2.CV_8U)).reshape(picture.shape)
 
 
 def compressed(picture: Pixels, quality: int) -> Pixels:

@@ -45,7 +45,7 @@ _OTHER_DEVICES = {  # PS3.16 CID 4202 and 4210, as SNOMED CT codes and as the ol
     }.items()
     for code in codes.split()
 }
-_OPHTHALMIC = "1.2.840.10008.5.1.4.1.1.77.1.5."  # the start of the classes of eye pictures
+_OPHTHALMIC = "1.2.840.10008.5.1.4.1.1.77.1.5."  # the prefix of the ophthalmic SOP classes
 # Eye, both eyes, retina, fovea and choroid, again as SNOMED CT and as SRT codes.
 _RETINAL_CODES = (
     "81745001 T-AA000 40638003 T-AA180 5665001 T-AA610 67046006 T-AA621 68703001 T-AA310".split()
@@ -63,14 +63,14 @@ _WANTED = "give a colour fundus photograph or OCT B-scans"
 def read_dicom(path: Path) -> Scan:
     # Deferring large values leaves the pixels on disk until the header has passed its checks.
     dataset = pydicom.dcmread(path, force=True, defer_size="64 KB")
-    whose = _identity(dataset)
+    identity = _identity(dataset)
     try:
         modality = _modality(dataset)
         _check_region(dataset, modality)
     except RejectedImageError as refusal:
-        # Only a picture of an eye that goes ungraded leaves a gap in its patient's answer.
+        # Keep the eye only for a picture: a refused report must not count as an ungraded eye.
         is_picture = str(dataset.get("SOPClassUID")).startswith((_OPHTHALMIC, *MODALITY_OF_CLASS))
-        return replace(whose, refusal=str(refusal), eye=whose.eye if is_picture else "")
+        return replace(identity, refusal=str(refusal), eye=identity.eye if is_picture else "")
     if "PixelData" not in dataset:
         raise UnreadableImageError("the DICOM file has no pixels, or is truncated; export it again")
     frames = read_frames(dataset)
@@ -78,7 +78,7 @@ def read_dicom(path: Path) -> Scan:
         modality = "fundus"
     height, width = frames[0].shape[:2]
     return replace(
-        whose, frames=frames, size=(width, height), modality=modality, spacing=_spacing(dataset)
+        identity, frames=frames, size=(width, height), modality=modality, spacing=_spacing(dataset)
     )
 
 
@@ -130,9 +130,9 @@ def _spacing(dataset: Dataset) -> tuple[float, float] | None:
 def _sop_class(dataset: Dataset) -> uid.UID:
     if not len(dataset):
         raise UnreadableImageError("the DICOM file is truncated before its content; copy it again")
-    is_whole = "SOPInstanceUID" in dataset or "PixelData" in dataset  # else the class may be cut
-    own = dataset.get("SOPClassUID") if is_whole else None
-    if sop_class := own or dataset.file_meta.get("MediaStorageSOPClassUID"):
+    is_whole = "SOPInstanceUID" in dataset or "PixelData" in dataset  # else it may be cut off
+    stated = dataset.get("SOPClassUID") if is_whole else None
+    if sop_class := stated or dataset.file_meta.get("MediaStorageSOPClassUID"):
         return uid.UID(sop_class)
     raise UnreadableImageError(
         f"the DICOM file does not say what it holds (no SOP class); {_WANTED}"
@@ -140,7 +140,7 @@ def _sop_class(dataset: Dataset) -> uid.UID:
 
 
 def _modality(dataset: Dataset) -> Modality | None:
-    """None where the file does not say, or contradicts itself."""
+    """Return the declared modality, or None if it is absent or contradictory."""
     sop_class = _sop_class(dataset)
     if sop_class == uid.MediaStorageDirectoryStorage:
         raise RejectedImageError("this is the index of a DICOM disc; give its folder")
@@ -172,7 +172,7 @@ def _check_region(dataset: Dataset, modality: Modality | None) -> None:
 
 
 def _in_groups(dataset: Dataset, keyword: str) -> list[Dataset]:
-    """The items of a sequence in all functional groups."""
+    """Return the items of a sequence from all functional groups."""
     groups = [
         *(dataset.get("SharedFunctionalGroupsSequence") or ()),
         *(dataset.get("PerFrameFunctionalGroupsSequence") or ()),

@@ -20,7 +20,7 @@ SYNTAXES = frozenset({*uid.UncompressedTransferSyntaxes, uid.RLELossless, *codes
 
 
 def read_frames(dataset: Dataset) -> list[Pixels]:
-    """Every frame that the file holds, also where it declares fewer."""
+    """Return every frame in the file, even if its header declares fewer."""
     declared = int(str(dataset.get("NumberOfFrames") or 1).split("\0")[0])
     limits.check_dimensions(dataset.Columns, dataset.Rows, declared)
     _check_encoding(dataset)
@@ -34,7 +34,7 @@ def read_frames(dataset: Dataset) -> list[Pixels]:
     bits = int(dataset.BitsStored)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         return to_frames([apply_color_lut(frame, dataset) for frame in stack])
-    if dataset.PixelRepresentation:  # if any is negative, black is the lowest value there is
+    if dataset.PixelRepresentation:  # if a value is negative, the type's minimum is black
         offset = np.int64(2 ** (bits - 1) * any(frame.min() < 0 for frame in stack))
         stack = [(frame + offset).astype(np.uint32) for frame in stack]
     if dataset.PhotometricInterpretation == "MONOCHROME1":

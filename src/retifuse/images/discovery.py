@@ -33,7 +33,7 @@ def is_clutter(name: str) -> bool:
 
 
 def unwanted_paths(paths: Collection[str]) -> list[str]:
-    """Of relative paths with `/`, those that a walk of their folders passes over by name."""
+    """Return the paths that `find_images` would skip by name. They are relative, with `/`."""
     outlined = _outlined(paths)
     return [
         path
@@ -43,7 +43,7 @@ def unwanted_paths(paths: Collection[str]) -> list[str]:
 
 
 def may_be_image(content: Path, name: str) -> bool:
-    """Whether a walk takes a file with this content and name. A DICOM stub counts anywhere."""
+    """Return whether a file with this content and name counts as an image or a DICOM stub."""
     suffix = Path(name).suffix.casefold()
     is_bare = not suffix or suffix[1:].isdigit()
     return suffix in SUFFIXES or bool(_format(content)) or (is_bare and _is_stub(content))
@@ -55,15 +55,15 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def find_images(folder: Path) -> Found:
-    """Every file named or built like an image, at any depth, in name order. Links are followed."""
+    """Find every image by its extension or content, at any depth, sorted. Links are followed."""
     found = Found()
     found.images += map(Path, walk_images(folder, found))
     return found
 
 
-def walk_images(folder: Path, found: Found, ancestors: Collection[Path] = ()) -> Iterator[str]:
-    """The same paths one by one. `found` only counts the files that are passed over."""
-    # A stack, since folders may lie deeper than Python can recurse. Each has its inode beside it.
+def walk_images(folder: Path, found: Found) -> Iterator[str]:
+    """Yield the same paths one by one, and count the skipped files in `found`."""
+    # Folders may be nested deeper than Python can recurse, so a stack holds them and their inodes.
     stack: list[tuple[Path, int, Iterator[Path | str]]] = []
     item: Path | str | None = folder
     while item is not None or stack:
@@ -73,14 +73,14 @@ def walk_images(folder: Path, found: Found, ancestors: Collection[Path] = ()) ->
             yield item
         else:
             inode = _inode(item)
-            suspects = [*ancestors, *(above for above, other, _ in stack if other == inode)]
+            suspects = [above for above, other, _ in stack if other == inode]
             if not any(os.path.realpath(item) == os.path.realpath(above) for above in suspects):
                 stack.append((item, inode, _contents(item, found)))  # not a link back up the tree
         item = next(stack[-1][2], None) if stack else None
 
 
 def _contents(folder: Path, found: Found) -> Iterator[Path | str]:
-    """Subfolders as paths and images as strings, in name order."""
+    """Yield subfolders as paths and images as strings, sorted by name."""
     try:
         with os.scandir(folder) as listing:
             # A name cannot hold a null, so it marks folders and leaves the order as it is.
@@ -119,21 +119,21 @@ def _outlined(names: Collection[str]) -> set[str]:
 
 
 def _is_lesion_map(name: str, outlined: Collection[str]) -> bool:
-    """`NAME.<class>.png` beside `NAME.lesions.png`. A picture with outlines of its own is none."""
+    """Return whether this is `NAME.<class>.png`, written beside `NAME.lesions.png`."""
     stem, _, extension = name.rpartition(".")
-    has_own = stem in outlined or name in outlined
-    return extension == "png" and stem.rpartition(".")[0] in outlined and not has_own
+    is_original = stem in outlined or name in outlined
+    return extension == "png" and stem.rpartition(".")[0] in outlined and not is_original
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # a link that leads to itself, for one
+    except OSError:  # a link that leads to itself, for example
         return False
 
 
 def _inode(folder: Path) -> int:
-    """Equal for one folder under two names. Some network drives give all folders the same."""
+    """Return the folder's inode. Some network drives give all folders the same one."""
     try:
         return folder.stat().st_ino
     except OSError:
@@ -148,7 +148,7 @@ def _format(path: Path) -> str | None:
 
 
 def _is_stub(path: Path) -> bool:
-    """What a failed copy leaves of a DICOM file: at most the zeros before its signature."""
+    """Return whether this looks like a DICOM file that was cut off before its signature."""
     is_bare = not path.suffix or path.suffix[1:].isdigit()
     return (
         is_bare

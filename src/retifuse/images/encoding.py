@@ -1,4 +1,4 @@
-"""Pictures for people to look at."""
+"""Shrinking and encoding pictures for display."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ from retifuse.images.scan import Pixels
 
 
 def at_most(pixels: Pixels, side: int) -> Pixels:
-    """Shrunk in proportion, if its longer side is longer than this."""
+    """Shrink the picture so that its longer side is at most `side`, keeping its shape."""
     height, width = pixels.shape[:2]
     scale = min(1, side / max(height, width))
     return resize(pixels, max(1, round(width * scale)), max(1, round(height * scale)))

@@ -23,7 +23,7 @@ from retifuse.images.scan import (
     parse_spacing,
 )
 
-_CIRCLE = 2  # of the scan patterns
+_CIRCLE = 2  # the scan pattern code of a circle scan
 _PATIENT_ID = slice(140, 164)  # in the header of a .vol file
 _TEXT_FIELDS = (slice(104, 200), slice(224, 258))  # the ids, which eyepy can only read as ASCII
 
@@ -51,19 +51,19 @@ def read_vol(path: Path) -> Scan:
 
 
 def _date(time: str) -> str:
-    """YYYYMMDD from ISO 8601; empty for an unset field, or for the default that eyepy writes."""
+    """Convert ISO 8601 to YYYYMMDD. An unset field, or eyepy's default, gives an empty string."""
     return time[:10].replace("-", "") if time > "2000-01-01T00:00:00" else ""
 
 
 def _displayed(scan: NDArray[np.float32]) -> Pixels:
-    """HEYEX stores reflectivity from 0 to 1; other writers store grey levels."""
+    """Convert to grey levels. HEYEX stores reflectivity from 0 to 1; others store levels."""
     if 1 < np.median(scan) <= scan.max() <= 255:
         return scan.astype(np.uint8)
     return np.asarray(from_vol_intensity(scan.copy()))
 
 
 def read_e2e(path: Path) -> list[Scan]:
-    """A scan for each series that has B-scans, each with its own patient and eye."""
+    """Return a scan for each series that has B-scans, with its own patient and eye."""
     with HeE2eReader(path) as reader:
         found = [(series, slices) for series in reader.series if (slices := _bscans_of(series))]
         if not found:
@@ -80,7 +80,7 @@ def read_e2e(path: Path) -> list[Scan]:
 
 def _bscans_of(series: Any) -> list[Any]:
     slices = [series.slices[number] for number in sorted(series.slices)]
-    return [one for one in slices if TypesEnum.bscanmeta in one.folders]
+    return [item for item in slices if TypesEnum.bscanmeta in item.folders]
 
 
 def _read_series(series: Any, slices: list[Any]) -> Scan:
@@ -93,7 +93,7 @@ def _read_series(series: Any, slices: list[Any]) -> Scan:
     sides = {folder.data.laterality.name for folder in series.folders.get(TypesEnum.laterality, ())}
     people = series.patient.folders.get(TypesEnum.patient, ())
     return Scan(
-        frames=[] if is_circle else [from_e2e_intensity(one.get_bscan()) for one in slices],
+        frames=[] if is_circle else [from_e2e_intensity(bscan.get_bscan()) for bscan in slices],
         size=(meta["size_x"], meta["size_y"]),
         patient=parse_patient(people[0].data.patient_id) if people else "",
         eye=parse_eye(sides.pop()) if len(sides) == 1 else "",

@@ -16,32 +16,32 @@ from retifuse.images.raster import read_raster
 from retifuse.images.scan import CIRCLE_REFUSAL, Pixels, Scan, birth_byte, parse_eye, parse_patient
 
 _MAX_BYTES = 2**28
-_AGAIN = "export it again, and keep its pictures in the same folder"
+_REMEDY = "export it again, and keep its pictures in the same folder"
 
 
 def read_xml(path: Path) -> list[Scan]:
-    """A scan for each series that has B-scans, in the order that the XML lists them."""
+    """Return a scan for each series that has B-scans, in the order that the XML lists them."""
     found = [
         (_identity(patient, study, series), series, images)
         for patient in _parse(path).iter("Patient")
         for study in patient.iterfind("Study")
         for series in study.iterfind("Series")
-        if (images := [one for one in series if one.findtext("ImageType/Type") == "OCT"])
+        if (images := [item for item in series if item.findtext("ImageType/Type") == "OCT"])
     ]
     if not found:
         raise UnreadableImageError("this Heidelberg XML file lists no B-scans; export an OCT scan")
     count, scans = sum(len(images) for *_, images in found), []
-    for whose, series, images in found:
+    for identity, series, images in found:
         if _is_circle(series, images[0]):
-            scans.append(replace(whose, refusal=CIRCLE_REFUSAL))
+            scans.append(replace(identity, refusal=CIRCLE_REFUSAL))
             continue
         frames = [_bscan(path.parent / _file_name(image), count) for image in images]
-        scans.append(replace(whose, frames=frames, size=frames[0].shape[1::-1]))
+        scans.append(replace(identity, frames=frames, size=frames[0].shape[1::-1]))
     return scans
 
 
 def listed_pictures(path: Path) -> set[str]:
-    """The names, in lower case, of the files that belong to the series that it reads."""
+    """Return the lower-case names of the files that belong to the XML's OCT series."""
     with suppress(Exception):  # a damaged file gets its own row, and its pictures get theirs
         return {
             _file_name(image).casefold()
@@ -87,18 +87,18 @@ def _is_circle(series: Element, image: Element) -> bool:
 
 
 def _file_name(image: Element) -> str:
-    """The XML gives a path on the device's computer, of which only the name counts."""
+    """Return the picture's file name. The XML's path is one on the device's computer."""
     return PureWindowsPath(image.findtext("ImageData/ExamURL") or "").name
 
 
 def _bscan(path: Path, count: int) -> Pixels:
     if path.suffix.casefold() not in SUFFIXES or not os.path.isfile(path):
-        raise UnreadableImageError(f"the B-scan {path.name!r} of this export is missing; {_AGAIN}")
+        raise UnreadableImageError(f"the B-scan {path.name!r} of this export is missing; {_REMEDY}")
     try:
         frame = read_raster(path, limits.MAX_FRAME_PIXELS).frames[0]
     except Exception as error:  # as each decoder raises its own
         raise UnreadableImageError(
-            f"the B-scan {path.name!r} cannot be read ({cause_of(error)}); {_AGAIN}"
+            f"the B-scan {path.name!r} cannot be read ({cause_of(error)}); {_REMEDY}"
         ) from error
     limits.check_dimensions(frame.shape[1], frame.shape[0], count)
     return to_grey(frame)

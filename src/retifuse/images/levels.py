@@ -1,4 +1,4 @@
-"""Grey levels of any range, brought to 8 bits."""
+"""Converting grey levels of any range to 8 bits."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ Deep = NDArray[np.uint16]
 
 
 def to_8_bits(stack: list[NDArray[Any]], bits: int | None = None) -> list[Pixels]:
-    """All frames on one scale. `bits` is a depth that the file declares."""
+    """Convert all frames with one scale. `bits` is the depth that the file declares."""
     deep = _to_16_bits(stack)
     counts = sum((np.bincount(frame.ravel(), minlength=_TOP + 1) for frame in deep), np.int64(0))
     table = _lookup_table(np.flatnonzero(counts), deep, bits)
@@ -48,14 +48,14 @@ def _to_16_bits(stack: list[NDArray[Any]]) -> list[Deep]:
 
 
 def _lookup_table(values: NDArray[Any], deep: list[Deep], bits: int | None) -> NDArray[Any]:
-    """Files rarely say which level is white, so the `values` that occur must tell."""
+    """Map 16-bit levels to 8 bits. Files rarely state their white, so `values` decide it."""
     levels = np.arange(_TOP + 1)
     if len(values) > _MIN_RANGE and values[-1] > 2 * values[-2]:
         values = values[:-1]  # a burned-in mark or a dead pixel
     lowest, peak = int(values[0]), int(values[-1])
     black = lowest if deep[0].ndim == 2 and lowest > (1 - _FULL_SHARE) * peak else 0
     depths = sorted(depth for depth in {*SENSOR_DEPTHS, bits or 16} if peak < 2**depth)
-    # An 8-bit picture that was widened gives itself away by its even steps, however dark it is.
+    # An 8-bit picture that was scaled up has evenly spaced levels, however dark it is.
     steps = [step for depth in depths[::-1] for step in (2 ** (depth - 8), (2**depth - 1) / 255)]
     for step in (*steps, peak / 255):
         if step >= 3 and np.all(np.abs(np.rint(values / step) * step - values) < 1):
@@ -67,5 +67,5 @@ def _lookup_table(values: NDArray[Any], deep: list[Deep], bits: int | None) -> N
 
 
 def _has_plateau(frame: Deep, peak: int) -> bool:
-    """Whether an area is at the peak in every channel, as a white margin is."""
+    """Return whether an area is at the peak in every channel, as a white margin is."""
     return bool(np.mean((np.atleast_3d(frame) == peak).all(axis=2)) > 0.001)

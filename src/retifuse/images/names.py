@@ -1,4 +1,4 @@
-"""The patient, eye and date that a file's path tells. A wrong one is worse than none."""
+"""Reading the patient, eye and date from a file's path. An unclear value is left empty."""
 
 import re
 from contextlib import suppress
@@ -43,17 +43,17 @@ _NO_ID_PREFIXES = frozenset(
 
 
 def compile_pattern(text: str) -> re.Pattern[str]:
-    """A user's pattern of `{patient}`, `{eye}`, `{date}` and `*`, for the end of a path."""
+    """Compile a pattern of `{patient}`, `{eye}`, `{date}` and `*` that matches a path's end."""
     parts = [part for part in re.split(r"(\{[^{}]*\}|\*)", text.replace("\\", "/")) if part]
-    if problem := _problem(parts):
+    if problem := _pattern_problem(parts):
         raise RetifuseError(f"The name pattern '{text}' {problem}. {_EXAMPLE}")
-    pieces = [_piece(parts, index) for index in range(len(parts))]
+    pieces = [_part_as_regex(parts, index) for index in range(len(parts))]
     start = "" if parts[0].startswith("/") else "(?:^|/)"
     return re.compile(f"{start}{''.join(pieces)}$", re.I)
 
 
 def identify(path: str, pattern: re.Pattern[str] | None = None) -> PathIdentity:
-    """What the path tells, by `pattern` or else by the common forms. The rest is empty."""
+    """Return the patient, eye and date in the path, by `pattern` or else by the common forms."""
     path = re.sub(r"\.\w+$", "", path.replace("\\", "/"))
     if pattern is None:
         *folders, stem = path.split("/")
@@ -63,7 +63,7 @@ def identify(path: str, pattern: re.Pattern[str] | None = None) -> PathIdentity:
     return PathIdentity(parse_patient(patient), _eye(eye), _iso_date(day))
 
 
-def _problem(parts: list[str]) -> str:
+def _pattern_problem(parts: list[str]) -> str:
     fields = {f"{{{name}}}" for name in _FIELDS}
     for part in parts:
         if part not in fields and {"{", "}"} & set(part):
@@ -77,13 +77,13 @@ def _problem(parts: list[str]) -> str:
     return ""
 
 
-def _piece(parts: list[str], index: int) -> str:
+def _part_as_regex(parts: list[str], index: int) -> str:
     part, name = parts[index], parts[index][1:-1]
     if not part.startswith("{"):
         return "[^/]*" if part == "*" else re.escape(part)
     if part in parts[:index]:
         return f"(?P={name})"
-    # Beside free text, the `l` of `normal` is no eye.
+    # An eye must be a word of its own: the `l` of `normal` does not mean left.
     free = ("*", "{patient}") if name == "eye" else ()
     before = "(?<![a-z])" if index and parts[index - 1] in free else ""
     after = "(?![a-z])" if index + 1 < len(parts) and parts[index + 1] in free else ""
@@ -100,7 +100,7 @@ def _of_public_set(folders: list[str], stem: str) -> PathIdentity | None:
 
 
 def _of_common_form(folders: list[str], stem: str) -> PathIdentity:
-    """`ID_EYE`, `ID/EYE` or `ID/EYE/NUMBER`, with a date or a retake's number beside them."""
+    """Parse `ID_EYE`, `ID/EYE` or `ID/EYE/NUMBER`, with an optional date or retake number."""
     dates = [_iso_date(word) for word in _DATE_WORD.findall(stem)]
     if any(dates):
         stem = _DATE_WORD.sub("", stem)
@@ -113,18 +113,18 @@ def _of_common_form(folders: list[str], stem: str) -> PathIdentity:
             break
         folder_eye, dates = folder_eye or _eye(name), [*dates, _iso_date(name)]
     day = next(filter(None, dates), "")
-    owner = _folder_id(folders)
+    folder_id = _folder_id(folders)
     if len(eyes) == 1:
         head, tail = stem[: eyes[0].start()].strip("-_. "), stem[eyes[0].end() :]
         eye = _eye(eyes[0][0]) if folder_eye in ("", _eye(eyes[0][0])) else ""
-        return PathIdentity(_patient(head, owner) if _DETAILS.fullmatch(tail) else "", eye, day)
-    if not eyes and folder_eye and owner and _DETAILS.fullmatch(stem):
-        return PathIdentity(owner, folder_eye, day)
+        return PathIdentity(_patient(head, folder_id) if _DETAILS.fullmatch(tail) else "", eye, day)
+    if not eyes and folder_eye and folder_id and _DETAILS.fullmatch(stem):
+        return PathIdentity(folder_id, folder_eye, day)
     return PathIdentity(date=day)
 
 
 def _eyes_in(stem: str) -> list[re.Match[str]]:
-    """An abbreviation such as `R` or `le` counts only at the end, or before plain details."""
+    """Find the words for an eye. `R` or `le` counts only at the end, or before a counter."""
     found = []
     for match in _EYE_WORD.finditer(stem):
         head, tail = stem[: match.start()].strip("-_. "), stem[match.end() :]
@@ -136,15 +136,19 @@ def _eyes_in(stem: str) -> list[re.Match[str]]:
     return found
 
 
-def _patient(head: str, owner: str) -> str:
-    """The id before the eye, or that of the folder where the name holds only details."""
-    if _NAMED_ID.fullmatch(owner) and _DETAILS.fullmatch(head):  # in `P7/1_OD`, 1 is a counter
-        return owner
-    if len(owner) > 2 and re.fullmatch(r"0*\d", head) and patient_key(head) != patient_key(owner):
+def _patient(head: str, folder_id: str) -> str:
+    """Return the id before the eye, or the folder's id if the file name has none."""
+    if _NAMED_ID.fullmatch(folder_id) and _DETAILS.fullmatch(head):  # in `P7/1_OD`, 1 is a counter
+        return folder_id
+    if (
+        len(folder_id) > 2
+        and re.fullmatch(r"0*\d", head)
+        and patient_key(head) != patient_key(folder_id)
+    ):
         return ""  # in `1234/1_OD`, either number may be the id
     if _is_id(name := re.sub(rf"(?:{_GAP}+{_PICTURE_WORD})+$", "", head, flags=re.I)):
         return name
-    return owner if _DETAILS.fullmatch(head) else ""
+    return folder_id if _DETAILS.fullmatch(head) else ""
 
 
 def _folder_id(folders: list[str]) -> str:
@@ -152,7 +156,7 @@ def _folder_id(folders: list[str]) -> str:
     if _NAMED_ID.fullmatch(name):
         return name
     is_grade_year_or_size = re.fullmatch(r"\d|[a-z]\d|(19|20)\d\d|224|256|384|512|1024", name, re.I)
-    # Below another id, it may as well be a visit or a series.
+    # Inside another id's folder, the number could be a visit or a series.
     return name if _is_id(name) and not is_grade_year_or_size and not _is_id(parent) else ""
 
 

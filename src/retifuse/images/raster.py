@@ -19,7 +19,7 @@ _PLAIN_MODES = ("L", "LA", "RGB", "RGBA", "I", "I;16", "I;16L", "I;16B", "F")
 
 
 def read_raster(path: Path, min_side: int) -> Scan:
-    """A large JPEG is decoded at 1/2, 1/4 or 1/8 scale, but never below `min_side`."""
+    """Read a picture file. A large JPEG is decoded at 1/2 to 1/8 scale, down to `min_side`."""
     # Given a path, Pillow maps an uncompressed TIFF and scrambles it if it is stored rotated.
     with path.open("rb") as file:
         if file.read(2) in (b"II", b"MM"):
@@ -43,13 +43,13 @@ def read_raster(path: Path, min_side: int) -> Scan:
 
 
 def read_pil(image: Image.Image) -> Scan:
-    """The current frame of a picture that the caller opened."""
+    """Read the current frame of a picture that the caller opened."""
     limits.check_dimensions(*image.size)
-    return Scan(frames=_white_up(to_frames([_array(image)]), image), size=image.size)
+    return Scan(frames=_with_black_as_zero(to_frames([_array(image)]), image), size=image.size)
 
 
 def read_array(array: NDArray[Any]) -> Scan:
-    """One picture, channels last, or a stack of them."""
+    """Read one picture with channels last, or a stack of pictures."""
     is_picture = array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)
     stack = array[np.newaxis] if is_picture else array
     is_stack = stack.ndim == 3 or (stack.ndim == 4 and 1 <= stack.shape[3] <= 4)
@@ -71,7 +71,7 @@ def read_array(array: NDArray[Any]) -> Scan:
 
 
 def _pages(image: Image.Image) -> list[int]:
-    """The pages that hold pictures. Further frames of a JPEG, PNG or WebP are previews."""
+    """Return the pages that hold pictures. Further frames of a JPEG, PNG or WebP are previews."""
     limits.check_dimensions(*image.size)
     if image.format != "TIFF":
         return [0]
@@ -97,8 +97,8 @@ def _array(image: Image.Image) -> NDArray[Any]:
     return np.asarray(image)
 
 
-def _white_up(frames: list[Pixels], image: Image.Image) -> list[Pixels]:
-    """Pillow inverts a TIFF whose zero is white only if it has 8 bits."""
+def _with_black_as_zero(frames: list[Pixels], image: Image.Image) -> list[Pixels]:
+    """Invert a 16-bit TIFF whose zero is white. Pillow does that only for 8 bits."""
     is_deep_tiff = image.format == "TIFF" and image.mode.startswith("I;16")
     if is_deep_tiff and image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0:
         return [np.invert(frame) for frame in frames]
@@ -114,7 +114,7 @@ def _is_deep_colour_png(image: Image.Image) -> bool:
 
 
 def _read_deep_png(path: Path) -> NDArray[Any]:
-    """Pillow keeps only the high byte of 16-bit colour, which turns 12-bit data black."""
+    """Read 16-bit colour. Pillow would keep only the high byte, which turns 12-bit data black."""
     pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR_RGB)
     if pixels is None:
         raise OSError("its 16-bit pixel data is incomplete")

@@ -1,4 +1,4 @@
-"""The one way from a file, array or PIL image to scans."""
+"""Reading a file, an array or a PIL image into scans. All input goes through here."""
 
 import errno
 import os
@@ -25,9 +25,10 @@ _QUOTED = re.compile(r"""\bb['"].*|(?<!\w)['"].*""", re.S)
 
 
 def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
-    """Every scan in the source: one, except in a device file with several series.
+    """Return the scans in the source. Only a device file with several series has more than one.
 
-    Raises `UnreadableImageError`. A sound file of another kind gives a scan with a `refusal`.
+    Raises `UnreadableImageError`. A readable file of an unsuitable kind gives a scan with a
+    `refusal`.
     """
     if not isinstance(source, str | os.PathLike | np.ndarray | Image.Image):
         raise RetifuseError(f"Expected a path, an array or a PIL image, not {type(source)}.")
@@ -40,7 +41,9 @@ def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
     except RetifuseError as error:  # a missing extra, too, stops only this one file
         raise UnreadableImageError(str(error)) from error
     except (FileNotFoundError, PermissionError) as error:
-        raise UnreadableImageError(f"{error.strerror}; check the path and its rights") from error
+        raise UnreadableImageError(
+            f"{error.strerror}; check the path and its permissions"
+        ) from error
     except MemoryError as error:
         raise UnreadableImageError("too large for the free memory; export it smaller") from error
     except Exception as error:  # decoders raise every kind of exception on damaged bytes
@@ -49,15 +52,15 @@ def read_scans(source: Source, *, min_side: int = DECODE_SIDE) -> list[Scan]:
 
 def _reason(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno in _PATH_ERRORS:
-        return f"{error.strerror}; mend the link, or move the file to a shorter path"
+        return f"{error.strerror}; repair the link, or move the file to a shorter path"
     # Parsers quote the bytes that they fail on, which may be a patient's id or name.
     cause = _QUOTED.sub("...", cause_of(error))
     return f"the file is damaged or truncated ({cause}); copy or export it again"
 
 
 def read_identity(source: Source) -> Scan:
-    """The patient and eye in the header of a DICOM file whose pixels cannot be read."""
-    with suppress(Exception):  # as much of it may be damaged
+    """Return the patient and eye from the header of a DICOM file whose pixels are unreadable."""
+    with suppress(Exception):  # the header may be damaged too
         is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)
         if is_file and sniff_format(path := Path(str(source))) == "dicom":
             from retifuse.images.dicom import read_header_identity
@@ -70,7 +73,7 @@ def _read_file(path: Path, min_side: int) -> list[Scan]:
     size = path.stat().st_size
     if not path.is_file():
         raise UnreadableImageError(
-            "a folder that cannot be listed, or no file at all; check its rights"
+            "a folder that cannot be listed, or not a regular file; check its permissions"
         )
     limits.check_file_size(size)
     match sniff_format(path):

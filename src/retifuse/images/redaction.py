@@ -1,4 +1,4 @@
-"""Pictures for reports, with nothing left but the retina, so that no burned-in name shows."""
+"""Blacking out everything but the retina, so that reports show no burned-in name."""
 
 from typing import Any, cast
 
@@ -19,7 +19,7 @@ _ROW = np.arange(_ROWS)[:, np.newaxis]
 
 
 def retina_only(frame: Pixels, modality: Modality) -> Pixels:
-    """The frame at its own size, black outside the retina. Text on the retina itself stays."""
+    """Return the frame, black outside the retina. Text on the retina itself remains."""
     part = frame if modality == "fundus" else bare_bscan(frame)[0]
     mask = _fundus_mask(part) if modality == "fundus" else _bscan_mask(part)
     (rows, columns), inside = part.shape[:2], np.zeros(frame.shape[:2], bool)
@@ -45,7 +45,7 @@ def _fundus_mask(frame: Pixels) -> NDArray[Any]:
 
 
 def _bscan_mask(frame: Pixels) -> NDArray[Any]:
-    """In each column, from the retina's surface to a little below its brightest layers."""
+    """Mask each column from the retina's surface to a little below its brightest layers."""
     scan = resize(without_additions(frame, noisy=True), _COLUMNS, _ROWS)
     require_content(scan, frame)
     scan[cv2.morphologyEx(scan, cv2.MORPH_OPEN, _box(5, 9)) >= 245] = 0  # a white box or margin
@@ -68,7 +68,7 @@ def _bscan_mask(frame: Pixels) -> NDArray[Any]:
 
 
 def _brightest_path(scan: NDArray[Any]) -> NDArray[np.intp]:
-    """A row for each column, along the brightest layer that crosses the whole scan."""
+    """Return a row for each column, along the brightest layer that crosses the whole scan."""
     gains = np.minimum(scan, np.percentile(scan, 97)).T.astype(np.float32)
     totals = [gains[0]]
     for gain in gains[1:]:
@@ -81,14 +81,14 @@ def _brightest_path(scan: NDArray[Any]) -> NDArray[np.intp]:
 
 
 def _parts_along(tissue: NDArray[Any], path: NDArray[np.intp]) -> NDArray[np.bool_]:
-    """The connected areas that lie on the path, or just above it as a detached retina does."""
+    """Return the connected areas on the path, or just above it as in a detached retina."""
     labels = np.asarray(cv2.connectedComponents(tissue)[1])
     near = labels[(path - 24 <= _ROW) & (path >= _ROW)]
     return np.isin(labels, np.unique(near[near > 0]))
 
 
 def _extent(band: NDArray[Any], path: NDArray[np.intp]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The first and the last row in each column, smoothed."""
+    """Return the band's first and last row in each column, smoothed."""
     band = band | (path == _ROW)
     height = _ROWS - band.argmax(axis=0)[np.newaxis].astype(np.float32)
     depth = _ROWS - 1 - band[::-1].argmax(axis=0)[np.newaxis].astype(np.float32)
@@ -104,5 +104,5 @@ def _box(rows: int, columns: int) -> Pixels:
 
 
 def _distance(mask: NDArray[Any]) -> NDArray[Any]:
-    """From each pixel to the nearest one outside the mask. The frame's edge does not count."""
+    """Return each pixel's distance to the outside of the mask, ignoring the frame's edge."""
     return cv2.distanceTransform(mask.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)

@@ -31,37 +31,37 @@ class Scan:
     issuer: str = ""  # who gave out the patient id; two issuers may use one id for two people
     eye: str = ""
     date: str = ""  # of the study, as YYYYMMDD
-    born: str = ""  # a byte from the birth date, enough to tell apart two people with one id
-    has_header: bool = False  # the format has a field for the id, which stands even if empty
+    born: str = ""  # a one-byte hash of the birth date, to tell apart two people with one id
+    has_header: bool = False  # the format has an id field, which is used even if it is empty
     spacing: tuple[float, float] | None = None  # mm per pixel, across and down
-    series: str = ""  # of a DICOM file, whose other files may hold the rest of a volume
-    position: tuple[int, ...] = ()  # the numbers that may order it in that series, the best first
+    series: str = ""  # the DICOM Series Instance UID; other files may hold the rest of the volume
+    position: tuple[int, ...] = ()  # numbers that order the series, the most reliable first
     series_length: int = 0  # the number of files in that series, if the header states it
     modality: Modality | None = None  # only where the file itself declares it
-    refusal: str = ""  # why a sound series is not for these models; it then has no frames
+    refusal: str = ""  # why a readable scan is unsuitable; it then has no frames
 
 
 def parse_patient(text: str) -> str:
-    """The id, or empty for the placeholders that anonymisers give to everyone alike."""
+    """Return the id, or an empty string for an anonymiser's placeholder such as `unknown`."""
     return "" if text.strip().casefold() in _NO_PATIENT else text.strip()
 
 
 def birth_byte(date: str) -> str:
-    """For `Scan.born`, from YYYYMMDD."""
+    """Hash a YYYYMMDD birth date to one byte, for `Scan.born`."""
     return f"{zlib.crc32(date.encode()) % 256:02x}" if date.strip("0") else ""
 
 
 def parse_spacing(across: float, down: float) -> tuple[float, float] | None:
-    """None for the zeros and other placeholders that stand for an unknown size."""
+    """Return the pixel spacing, or None for placeholders such as zero."""
     return (float(across), float(down)) if 0 < across < 1 and 0 < down < 1 else None
 
 
 def patient_key(patient: str) -> str:
-    """Equal for ids that may be one, typed differently: `RX-0042`, `rx 42`."""
+    """Return a key that is equal for two spellings of one id, such as `RX-0042` and `rx 42`."""
     parts = re.findall(r"[^\W\d_]+|\d+", patient.casefold())
     return " ".join(part.lstrip("0") or "0" for part in parts) or patient
 
 
 def parse_eye(text: str) -> str:
-    """`left` or `right` from any usual spelling, else empty: a wrong eye is worse than none."""
+    """Return `left` or `right` for any usual spelling, and otherwise an empty string."""
     return _EYES.get(text.casefold().replace(".", "").strip().removesuffix("eye").strip(), "")

@@ -18,7 +18,7 @@ _PLAIN = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
 
 
 def read_deep_tiff(path: Path) -> Scan | None:
-    """None for any other TIFF."""
+    """Read a grey or RGB TIFF of more than 8 bits. Return None for any other TIFF."""
     with tifffile.TiffFile(path) as tiff:
         first = tiff.pages.first
         if np.max(first.bitspersample) <= 8 or first.photometric not in _PLAIN:
@@ -36,7 +36,7 @@ def read_deep_tiff(path: Path) -> Scan | None:
 
 
 def _require_last_page(tiff: tifffile.TiffFile) -> None:
-    """The last page points to no further one. tifffile only logs a broken chain of pages."""
+    """Raise if the last page points to a further one. tifffile only logs a broken chain."""
     tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     if tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
         raise OSError("pages are missing")

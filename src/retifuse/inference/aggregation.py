@@ -1,4 +1,4 @@
-"""One answer for each eye, visit or patient. The worst picture of the latest visit counts."""
+"""One result for each eye, visit or patient. The worst picture of the latest visit decides."""
 
 import os
 from collections import defaultdict
@@ -25,9 +25,10 @@ def check_unit(by: str) -> None:
 
 
 def sum_up(rows: Iterable[Prediction], by: Unit) -> Predictions:
-    """A row for each eye, visit or patient, and modality; `file` names the picture that decided.
+    """Return a row for each eye, visit or patient, and each modality.
 
-    A volume counts by its summary. A picture of no known patient stands alone.
+    `file` names the picture that decided. A volume counts by its summary. A picture with no known
+    patient keeps a row of its own.
     """
     check_unit(by)
     if by == "image":
@@ -43,8 +44,9 @@ def has_unit(patient: str, eye: str, by: Unit) -> bool:
 def summaries(
     rows: Sequence[Prediction], by: Unit
 ) -> Iterator[tuple[Prediction, list[Prediction]]]:
-    """The answer for each eye, visit or patient, with the rows that it rests on."""
-    current = {id(row) for unit in units(rows, "patient") for row in unit} if by == "eye" else ()
+    """Yield the result for each eye, visit or patient, with the rows that it is based on."""
+    patients = _histories(rows, "patient") if by == "eye" else []
+    current = {id(row) for *_, last in patients for row in last}
     for *earlier, latest in _histories(rows, by):
         if by == "visit":
             yield from ((worst_of(visit, by), visit) for visit in earlier)
@@ -59,13 +61,8 @@ def summaries(
         yield replace(summary, action=action, reason="; ".join(filter(None, notes))), latest
 
 
-def units(rows: Sequence[Prediction], by: Unit) -> list[list[Prediction]]:
-    """The rows that decide each eye, visit or patient."""
-    return [visit for own in _histories(rows, by) for visit in own[0 if by == "visit" else -1 :]]
-
-
 def _histories(rows: Sequence[Prediction], by: Unit) -> list[list[list[Prediction]]]:
-    """The visits of each eye or patient, by modality. One id under two issuers is two people's."""
+    """Return the visits of each eye or patient, by modality. An id is unique to its issuer."""
     issuers = defaultdict[str, set[str]](set)
     for row in rows:
         issuers[patient_key(row.patient)] |= {row.case.issuer} - {""}
@@ -83,7 +80,10 @@ def _histories(rows: Sequence[Prediction], by: Unit) -> list[list[list[Predictio
 
 
 def _visits(rows: Sequence[Prediction]) -> list[list[Prediction]]:
-    """The earliest first. Rows without a date, and all those of a doubtful id, join the latest."""
+    """Group rows into visits, the earliest first.
+
+    Rows without a date join the latest visit. If the id may be several people's, all rows do.
+    """
     if _sign_of_several_people(rows):
         return [list(rows)]
     days = list(map(_day, rows))
@@ -92,13 +92,13 @@ def _visits(rows: Sequence[Prediction]) -> list[list[Prediction]]:
     for day in sorted(filter(None, days), reverse=True):
         last_days[day] = last = last if last - day <= DAYS_IN_A_VISIT else day
     visits = defaultdict(list)
-    for row, own in zip(rows, days, strict=True):
-        visits[last_days.get(own, latest)].append(row)
+    for row, row_day in zip(rows, days, strict=True):
+        visits[last_days.get(row_day, latest)].append(row)
     return [visits[day] for day in sorted(visits)]
 
 
 def _day(row: Prediction) -> int | None:
-    """An object that is no picture of an eye, such as a report, makes no visit."""
+    """Return the row's date as a day number. A report or other non-image does not start a visit."""
     with suppress(ValueError):
         return (
             date.fromisoformat(row.case.date).toordinal()
@@ -109,20 +109,21 @@ def _day(row: Prediction) -> int | None:
 
 
 def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
+    """Combine the rows of one eye or patient into one row, based on the most urgent picture."""
     labelled = [(row.main, row) for row in rows if row.main]
     if not labelled:
         return replace(rows[0], case=replace(rows[0].case, eye=rows[0].eye * (by == "eye")))
     graded = [row for _, row in labelled]
     worst = max(labelled, key=lambda pair: _rank(pair[0]))[1]
-    gaps = [row for row in rows if _is_a_gap(row, graded)]
-    doubts = _doubts(worst, graded, gaps)
-    several = _sign_of_several_people(rows)
-    if several:
-        doubts.append(f"{several}, so this id may be several people's")
+    ungraded = [row for row in rows if _is_left_ungraded(row, graded)]
+    doubts = _doubts(worst, graded, ungraded)
+    id_conflict = _sign_of_several_people(rows)
+    if id_conflict:
+        doubts.append(f"{id_conflict}, so this id may be several people's")
     eyes = {row.eye for row in graded} - {""}
     lacks_an_eye = by != "eye" and len(eyes) == 1
     action = decide_action(
-        (row.action for row in (*graded, *gaps)), is_in_doubt=lacks_an_eye or bool(several)
+        (row.action for row in (*graded, *ungraded)), is_in_doubt=lacks_an_eye or bool(id_conflict)
     )
     origin = [f"worst of {len(rows)} pictures"] * (len(rows) > 1)
     if lacks_an_eye:
@@ -142,12 +143,12 @@ def worst_of(rows: Sequence[Prediction], by: Unit) -> Prediction:
         status="uncertain" if doubts else worst.status,
         action=action,
         reason="; ".join(filter(None, [", ".join(origin), *notes, *doubts])),
-        referable=None if gaps and not referable else referable,
+        referable=None if ungraded and not referable else referable,
     )
 
 
 def worst_result(results: Sequence[TaskResult]) -> TaskResult:
-    """The most urgent label, with its probabilities scaled to the highest risk of any picture."""
+    """Return the most urgent result, rescaled to the highest risk among all the results."""
     worst, risk = max(results, key=_rank), max(result.risk for result in results)
     if not 0 < worst.risk < risk:
         return worst
@@ -163,22 +164,22 @@ def _rank(result: TaskResult) -> tuple[int, float, float]:
 
 
 def _doubts(
-    worst: Prediction, graded: Sequence[Prediction], gaps: Sequence[Prediction]
+    worst: Prediction, graded: Sequence[Prediction], ungraded: Sequence[Prediction]
 ) -> list[str]:
-    """What the other pictures leave open about the worst one's label."""
+    """Return the reasons why the other pictures make the worst picture's label uncertain."""
     assert worst.main
     task, doubts = worst.main.task, []
     severity = task.severity(worst.main.label)
-    is_gravest = 0 < severity == max(map(task.severity, task.classes))
-    if not (is_gravest if worst.referable is None else worst.referable):
-        doubts += [f"{row.file} got no label: {row.reason}" for row in gaps[:1]]
+    is_most_urgent = 0 < severity == max(map(task.severity, task.classes))
+    if not (is_most_urgent if worst.referable is None else worst.referable):
+        doubts += [f"{row.file} got no label: {row.reason}" for row in ungraded[:1]]
         others = [row for row in graded if row is not worst and row.status != "ok"]
         doubts += [f"{row.file} is uncertain: {row.reason}" for row in others[:1]]
-    # A doubtful finding must not hide a sure one of less urgency.
+    # A doubtful finding must not hide a certain one that is less urgent.
     least = severity if worst.status == "ok" else min(1, severity)
     labels = {row.label or "" for row in graded} - {worst.main.label}
-    if rivals := sorted(label for label in labels if task.severity(label) >= least):
-        doubts.append(f"other pictures show {', '.join(rivals)}")
+    if conflicting := sorted(label for label in labels if task.severity(label) >= least):
+        doubts.append(f"other pictures show {', '.join(conflicting)}")
     return doubts
 
 
@@ -190,14 +191,16 @@ def _sign_of_several_people(rows: Sequence[Prediction]) -> str:
     return "one file name is in several folders" if len(set(names)) < len(names) else ""
 
 
-def _is_a_gap(row: Prediction, graded: Sequence[Prediction]) -> bool:
-    """A picture without a label that no retake makes up for. An earlier picture is no retake."""
+def _is_left_ungraded(row: Prediction, graded: Sequence[Prediction]) -> bool:
+    """Return whether the picture has no label, and no later retake replaces it."""
     if row.label is not None or (row.role == "other" and not row.eye):
         return False
-    return not any(_makes_up_for(one, row) for one in graded if row.eye and one.eye == row.eye)
+    return not any(
+        _is_retake_of(other, row) for other in graded if row.eye and other.eye == row.eye
+    )
 
 
-def _makes_up_for(graded: Prediction, failed: Prediction) -> bool:
+def _is_retake_of(graded: Prediction, failed: Prediction) -> bool:
     if graded.date and failed.date:
         return graded.date >= failed.date
     # A volume comes with a scanning-laser picture, often in another folder.

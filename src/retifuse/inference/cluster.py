@@ -22,14 +22,14 @@ _FILES_PER_ROUND = 200_000  # bounds the driver's memory
 
 
 class _Worker:
-    """Takes one core, and its share of a GPU where every node has one."""
+    """Predicts on one core, and on a share of a GPU if every node has one."""
 
     def __init__(self, models: Sequence[str]) -> None:
         limit_cores(1)
         self._predictor = Predictor(models)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
-        # As JSON, since Arrow holds no file name that is not Unicode.
+        # Items travel as JSON, because Arrow cannot hold a file name that is not valid Unicode.
         items = map(json.loads, batch["item"])
         files = self._predictor.predict_cases((Case(**case), path) for case, path in items)
         return {"rows": [json.dumps([row.as_json() for row in rows]) for rows in files]}
@@ -42,7 +42,7 @@ def connected(address: str) -> Iterator[None]:
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise RetifuseError(
             f"No Ray cluster answers at {address} ({error}). Start one with `ray start --head`, "
-            "or say --ray local."
+            "or use --ray local."
         ) from error
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
@@ -55,7 +55,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def gpu_share(nodes: Sequence[Mapping[str, float]]) -> float:
-    """What a worker asks for. Ray puts a worker that asks for any only on a node with a GPU."""
+    """Return the share of a GPU for each worker, or 0 if any node has no GPU."""
     shares = [node.get("GPU", 0) / node["CPU"] for node in nodes if node.get("CPU")]
     return int(100 * min([1, *shares])) / 100
 
@@ -63,14 +63,14 @@ def gpu_share(nodes: Sequence[Mapping[str, float]]) -> float:
 def predict_on_cluster(
     predictor: Predictor, sources: Iterable[Named]
 ) -> Iterator[list[Prediction]]:
-    """Each worker must see the files and the models under the same absolute paths."""
+    """Yield each file's rows. Workers must see files and models under the same absolute paths."""
     models = [str(folder.resolve()) for folder in predictor.folders.values()]
     items = (json.dumps([case.identity(), os.path.abspath(str(path))]) for case, path in sources)
     nodes = [node["Resources"] for node in cast(Any, ray).nodes() if node["Alive"]]
     workers = max(1, int(sum(node.get("CPU", 0) for node in nodes)))
-    while some := list(islice(items, _FILES_PER_ROUND)):
-        tasks = -(-len(some) // _FILES_PER_TASK)
-        results = ray.data.from_items(some, override_num_blocks=tasks).map_batches(
+    while chunk := list(islice(items, _FILES_PER_ROUND)):
+        tasks = -(-len(chunk) // _FILES_PER_TASK)
+        results = ray.data.from_items(chunk, override_num_blocks=tasks).map_batches(
             _Worker,
             fn_constructor_args=(models,),
             batch_size=None,

@@ -1,4 +1,4 @@
-"""The features that a model's last layer takes, for use in other analyses."""
+"""Embeddings: the input of a model's last layer, for use in other analyses."""
 
 import zipfile
 from contextlib import suppress
@@ -33,12 +33,12 @@ class Embeddings:
     left_out: Predictions  # the pictures that were rejected or unreadable, with the reasons
 
     def to_dataframe(self, library: tabular.Library = "pandas") -> Any:
-        """With the columns `file`, `frame`, and `e0`, `e1` and so on."""
+        """Return a table with the columns `file`, `frame`, `e0`, `e1` and so on."""
         features = {f"e{at}": values for at, values in enumerate(self.embedding.T)}
         return tabular.from_columns({"file": self.file, "frame": self.frame} | features, library)
 
     def save(self, path: Path) -> None:
-        """As `numpy.savez` would, which cannot take an array named `file`."""
+        """Write an .npz file. `numpy.savez` cannot store an array named `file`."""
         with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
             for name in _ARRAYS:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -25,8 +25,8 @@ from retifuse.models.folder import model_version
 from retifuse.progress import log, track
 from retifuse.spreadsheets import first_headings, write_csv
 
-_OWN_HEADINGS = {"file", "frame", "status", "label", "confidence"}
-_ADDED_HEADINGS = {"reading", "truth"}  # by the page, and by evaluations
+_OUTPUT_HEADINGS = {"file", "frame", "status", "label", "confidence"}
+_ADDED_HEADINGS = {"reading", "truth"}  # added by the page and by `evaluate`
 
 
 def predict(
@@ -44,8 +44,8 @@ def predict(
 ) -> Counter[str]:
     """Write the rows to a CSV or JSONL file, or print them as CSV; return a count of each status.
 
-    With a file, the same call goes on after a kill. `ray` is the address of a cluster to use.
-    Without a file, `show` gets the rows in place of the printing.
+    With a file, repeating the call resumes an interrupted job. Without a file, the rows go to
+    `show` if it is given. `ray` is the address of a cluster to use.
     """
     check_unit(by)
     path = _checked_output(Path(output)) if output else None
@@ -58,23 +58,23 @@ def predict(
         for name in filter(None, [path, *overlays]):
             stack.enter_context(claimed_name(name))
         writer = OverlayWriter(predictor, heatmaps, lesions) if overlays else None
-        work = _Work(predictor, writer, _cluster(predictor, ray, stack) if ray else None)
+        runner = _Runner(predictor, writer, _cluster(predictor, ray, stack) if ray else None)
         report = _reporter(predictor, dicom_reports)
         if path:
             job = [*map(model_version, predictor.folders.values()), str(heatmaps), str(lesions)]
             journal = hidden_beside(path, ".journal")
             files = resumed(
-                journal, "; ".join(job), sources, work.predict, work.mend, predictor.tasks
+                journal, "; ".join(job), sources, runner.predict, runner.complete, predictor.tasks
             )
         else:
-            files = work.predict(sources)
+            files = runner.predict(sources)
 
         def rows() -> Iterator[Prediction]:
             tracked = zip(sources, track(files, "Predicting", len(sources)), strict=True)
-            reported = (report(source, own) for (_, source), own in join_series(tracked))
-            for own in warn_of_shift(predictor, reported):
-                statuses.update(row.status for row in own)
-                yield from own
+            reported = (report(source, group) for (_, source), group in join_series(tracked))
+            for group in warn_of_shift(predictor, reported):
+                statuses.update(row.status for row in group)
+                yield from group
 
         def table() -> Iterator[Prediction]:
             for row in rows() if by == "image" else _sum_up(rows(), by):
@@ -98,7 +98,7 @@ def embed(
     *,
     model: StrPath | None = None,
 ) -> Embeddings:
-    """The features that the model's last layer takes, which are also saved if `output` is given.
+    """Return the images' embeddings, and save them if `output` is given.
 
     Without a model, the starter of the images' modality is used.
     """
@@ -112,7 +112,7 @@ def embed(
 
 
 @dataclass(frozen=True)
-class _Work:
+class _Runner:
     predictor: Predictor
     overlays: OverlayWriter | None
     cluster: Callable[[Iterable[Named]], Files] | None
@@ -122,11 +122,11 @@ class _Work:
             return (self.overlays or self.predictor).predict_cases(sources)
         if not self.overlays:
             return self.cluster(sources)
-        ahead, behind = tee(sources)
-        return map(self.overlays.complete, behind, self.cluster(ahead))
+        to_predict, to_draw = tee(sources)
+        return map(self.overlays.complete, to_draw, self.cluster(to_predict))
 
-    def mend(self, source: Named, rows: list[Prediction]) -> list[Prediction]:
-        """A file that could not be read before the kill, as on a lost share, gets another try."""
+    def complete(self, source: Named, rows: list[Prediction]) -> list[Prediction]:
+        """Finish rows from the journal: retry an unreadable file, and draw missing overlays."""
         if rows[0].status == "error":
             (rows,) = self.predictor.predict_cases([source])
         return self.overlays.complete(source, rows) if self.overlays else rows
@@ -143,7 +143,7 @@ def _write(path: Path | None, columns: list[str], table: Iterable[dict[str, obje
 def _sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
     sums = sum_up(rows, by)
     if alone := sum(not has_unit(row.patient, row.eye, by) for row in sums):
-        log.warning("%d files are of no known %s, so each has a row of its own.", alone, by)
+        log.warning("%d files have no known %s, so each has a row of its own.", alone, by)
     return sums
 
 
@@ -152,7 +152,7 @@ def _checked_output(path: Path) -> Path:
         raise RetifuseError(f"{path} must be a file that ends in .csv or .jsonl.")
     if path.is_file() and path.stat().st_size:
         headings = first_headings(path)
-        if headings & _ADDED_HEADINGS or not headings >= _OWN_HEADINGS:
+        if headings & _ADDED_HEADINGS or not headings >= _OUTPUT_HEADINGS:
             raise RetifuseError(
                 f"{path} holds another table, which would be lost. Choose another -o."
             )

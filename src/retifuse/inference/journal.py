@@ -1,4 +1,4 @@
-"""The rows of a long prediction, kept as they come, so that it can go on after a kill."""
+"""A journal of finished rows, from which an interrupted prediction resumes."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from retifuse.progress import log
 from retifuse.tasks import Task
 
 Files = Iterator[list[Prediction]]
-Mend = Callable[[Named, list[Prediction]], list[Prediction]]
+Complete = Callable[[Named, list[Prediction]], list[Prediction]]
 
 
 def resumed(
@@ -24,30 +24,30 @@ def resumed(
     job: str,
     sources: Iterable[Named],
     predict: Callable[[Iterable[Named]], Files],
-    mend: Mend,
+    complete: Complete,
     tasks: Mapping[Modality, Sequence[Task]],
 ) -> Files:
-    """Each file's rows: from the journal for as long as the files are those it lists, unchanged.
+    """Yield each file's rows, from the journal while the files match it, and then newly predicted.
 
-    `job` stands for all else that shapes the rows. `mend` gets a stored file's rows, to complete
-    them. The caller deletes the journal when done.
+    `job` identifies the models and options. `complete` finishes the rows that come from the
+    journal. The caller deletes the journal at the end.
     """
     remaining = iter(sources)
     with journal.open("a+b") as file:
         file.seek(0)
         kept, first_new = 0, list[Named]()
         for source in remaining:
-            place = file.tell()
+            offset = file.tell()
             if (stored := _read(file, _stamp(job, source))) is None:
-                file.truncate(place)
+                file.truncate(offset)
                 first_new.append(source)
                 break
             kept += 1
-            yield mend(source, [from_json(row, tasks) for row in stored])
+            yield complete(source, [from_json(row, tasks) for row in stored])
         if kept:
             log.info("Resuming after %d files", kept)
-        stamped, new = tee((_stamp(job, one), one) for one in chain(first_new, remaining))
-        for (stamp, _), rows in zip(stamped, predict(one for _, one in new), strict=True):
+        stamped, new = tee((_stamp(job, item), item) for item in chain(first_new, remaining))
+        for (stamp, _), rows in zip(stamped, predict(item for _, item in new), strict=True):
             file.write(json.dumps([stamp, [row.as_json() for row in rows]]).encode() + b"\n")
             file.flush()
             yield rows
@@ -55,7 +55,7 @@ def resumed(
 
 def _stamp(job: str, source: Named) -> list[object]:
     case, path = source
-    if not isinstance(path, str | os.PathLike):  # nothing shows that an array is the same again
+    if not isinstance(path, str | os.PathLike):  # an array cannot be recognised in a later run
         return [uuid4().hex]
     stamp: list[object] = [job, case.identity()]
     with suppress(OSError, ValueError):
@@ -66,7 +66,7 @@ def _stamp(job: str, source: Named) -> list[object]:
 
 def _read(file: BinaryIO, stamp: list[object]) -> list[dict[str, Any]] | None:
     line = file.readline()
-    with suppress(ValueError):  # a line that the kill cut short
+    with suppress(ValueError):  # the interruption may have cut the line short
         stored, rows = json.loads(line)
         if stored == stamp and line.endswith(b"\n"):
             return list(rows)

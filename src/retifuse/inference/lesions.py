@@ -1,4 +1,4 @@
-"""A segmentation task's maps on the original picture: as probabilities, outlines or heat."""
+"""Drawing a segmentation task's output as a heat map or as outlines."""
 
 from collections.abc import Mapping, Sequence
 from typing import cast
@@ -15,16 +15,16 @@ _COLOURS = ((0, 255, 255), (60, 255, 60), (130, 130, 255), (255, 255, 255), (255
 _MARGIN = 1 / 170  # of the picture's side, between a lesion and its outline
 
 
-def lesion_heat(maps: Map, risk: float) -> Map:
-    """From 0 to 1. It fades with the risk, so that a cleared eye shows no bright spot."""
-    reach = max(1, maps.shape[2] // 64)
-    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * reach + 1,) * 2)
-    spread = cv2.GaussianBlur(cv2.dilate(maps.max(axis=0), disc), (0, 0), reach / 2)
+def lesion_heatmap(maps: Map, risk: float) -> Map:
+    """Return a heat map from 0 to 1. It fades with the risk, so a cleared eye shows no spot."""
+    radius = max(1, maps.shape[2] // 64)
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2)
+    spread = cv2.GaussianBlur(cv2.dilate(maps.max(axis=0), disc), (0, 0), radius / 2)
     return cast(Map, spread * np.float32(min(1, 2 * risk) ** 2))
 
 
 def outlined(picture: Pixels, maps: Mapping[str, Pixels], counts: Mapping[str, int]) -> Pixels:
-    """The picture with a line around each lesion, clear of its edge, and a legend in a corner."""
+    """Draw an outline around each lesion, with a small margin, and a legend in a corner."""
     canvas, side = to_rgb(picture).copy(), max(picture.shape[:2])
     margin, thickness = max(2, round(side * _MARGIN)), max(1, round(side / 900))
     scale, line = max(0.33, side / 2000), max(12, round(side / 58))

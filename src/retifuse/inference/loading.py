@@ -22,7 +22,7 @@ class _Predicting:
 
     @property
     def columns(self) -> list[str]:
-        """Of its rows in a table."""
+        """The columns of this model's table of predictions."""
         return self.predictor.columns
 
     def predict(
@@ -51,14 +51,14 @@ class _Predicting:
         lesions: StrPath | None = None,
         name_pattern: str | None = None,
     ) -> Iterator[list[Prediction]]:
-        """The rows of one file, or one DICOM series, after another, as they are ready."""
+        """Yield the rows of each file or DICOM series as soon as they are ready."""
         sources, predictor = Sources(inputs, name_pattern), self.predictor
         worker = OverlayWriter(predictor, heatmaps, lesions) if heatmaps or lesions else predictor
         files = track(worker.predict_cases(sources), "Predicting", len(sources))
         return warn_of_shift(predictor, (rows for _, rows in join_series(enumerate(files))))
 
     def embed(self, inputs: Inputs) -> Embeddings:
-        """The features that the last layer takes, for each picture that gets a label."""
+        """Return the embedding of each picture that gets a label."""
         return embeddings_of(self.predictor, Sources(inputs))
 
 
@@ -71,7 +71,7 @@ class Model(Classifier, _Predicting):
 
 
 class Router(_Predicting):
-    """A model for each modality, with every image sent to its own."""
+    """Holds a model for each modality, and sends each image to the matching one."""
 
     def __init__(self, models: Iterable[StrPath]) -> None:
         self.predictor = Predictor(list(models))
@@ -86,7 +86,8 @@ def load(*models: StrPath) -> Model | Router: ...
 def load(model: StrPath | None = None, *more: StrPath) -> Model | Router:
     """Open a starter by its name, a run, or a model folder.
 
-    Given one model for each modality, or none for the starters, each image goes to its own.
+    Given one model for each modality, or none for the starters, each image goes to the
+    matching model.
     """
     if model is not None and not more:
         return Model(model)

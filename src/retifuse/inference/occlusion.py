@@ -1,4 +1,4 @@
-"""Where a model finds its evidence: each part is in turn smoothed over, and shown alone.
+"""Occlusion sensitivity: each part of the picture is hidden in turn, and also shown alone.
 
 This needs no gradient and no feature map, so it serves every network and every stream alike.
 """
@@ -21,7 +21,7 @@ from retifuse.tasks import Task
 Map = NDArray[np.float32]
 
 _CELLS = 36
-_REFINED_CELLS = 6  # the hottest, each in quarters
+_REFINED_CELLS = 6  # the strongest cells are tested again in quarters
 _CLEAR_EFFECT = 0.3  # in log odds; a map with no greater effect stays faint
 
 
@@ -44,7 +44,7 @@ def find_evidence(
     support = _support_for(label, manifest.tasks[task])
 
     def effects(pictures: list[Pixels]) -> NDArray[np.float32]:
-        """A column for the whole network; if it is fused, one for each stream too."""
+        """Return log odds: a column for the network, and one for each fused stream."""
         outputs = runtime.run(pictures)
         parts = [outputs[logits_name(task)][:, np.newaxis]]
         if STREAM_LOGITS in outputs and not task:
@@ -54,7 +54,7 @@ def find_evidence(
     intact, blank = effects([pixels, filler])
 
     def drops(shape: tuple[int, int], cells: NDArray[np.intp]) -> Map:
-        """Hiding alone overlooks a large lesion, since the rest of it still tells."""
+        """Return each cell's effect. Hiding only would miss a lesion larger than a cell."""
         hidden = effects([_cover(pixels, filler, shape, cell) for cell in cells])
         alone = effects([_cover(filler, pixels, shape, cell) for cell in cells])
         return cast(Map, np.maximum(intact - hidden + alone - blank, 0) / 2)
@@ -62,10 +62,12 @@ def find_evidence(
     cells = np.argwhere(np.ones(grid))
     coarse = drops(grid, cells).reshape(*grid, -1)
     fine = coarse.repeat(2, axis=0).repeat(2, axis=1)
-    heat = (coarse / (coarse.max(axis=(0, 1)) + 1e-6)).sum(axis=2)
-    hottest = cells[np.argsort(-heat.ravel(), kind="stable")[:_REFINED_CELLS]]
-    quarters = 2 * hottest[:, np.newaxis] + np.argwhere(np.ones((2, 2)))
-    parts = drops((2 * grid[0], 2 * grid[1]), quarters.reshape(-1, 2)).reshape(len(hottest), 4, -1)
+    strength = (coarse / (coarse.max(axis=(0, 1)) + 1e-6)).sum(axis=2)
+    strongest = cells[np.argsort(-strength.ravel(), kind="stable")[:_REFINED_CELLS]]
+    quarters = 2 * strongest[:, np.newaxis] + np.argwhere(np.ones((2, 2)))
+    parts = drops((2 * grid[0], 2 * grid[1]), quarters.reshape(-1, 2)).reshape(
+        len(strongest), 4, -1
+    )
     parts += 0.1 * parts.max(axis=1, keepdims=True) + 1e-6
     fine[quarters[..., 0], quarters[..., 1]] *= parts / parts.mean(axis=1, keepdims=True)
 
@@ -76,34 +78,35 @@ def find_evidence(
 
 
 def sides_of(label: str, task: Task) -> tuple[Mask, Mask]:
-    """The classes for and against: a finding against normal, else the label against all others.
+    """Return masks of the classes for and against a label.
 
-    On an ordinal scale, worse grades count for it too.
+    A finding is set against the normal classes, and any other label against all the rest. On an
+    ordinal scale, worse grades also count for the label.
     """
-    places, own = np.arange(len(task.classes)), task.classes.index(label)
-    favours = places >= own if task.kind == "ordinal" and own else places == own
+    indices, index = np.arange(len(task.classes)), task.classes.index(label)
+    favours = indices >= index if task.kind == "ordinal" and index else indices == index
     is_finding = task.normal and label not in task.normal
     return favours, np.isin(task.classes, task.normal) if is_finding else ~favours
 
 
 def _support_for(label: str, task: Task) -> Callable[[Map], Map]:
-    """The log odds of those two sides."""
+    """Return a function from logits to the log odds for the label, as `sides_of` defines them."""
     favours, opposes = sides_of(label, task)
     total = np.logaddexp.reduce
     return lambda logits: total(logits[..., favours], -1) - total(logits[..., opposes], -1)
 
 
 def _featureless(pixels: Pixels, settings: Preprocessing) -> Pixels:
-    """Plain retina, rather than black, which would itself look like disease."""
+    """Return a plain retina to hide parts with. Black would itself look like disease."""
     height, width = pixels.shape[:2]
-    if settings.modality == "oct" and settings.normalise:  # its layers run level
+    if settings.modality == "oct" and settings.normalise:  # a flattened B-scan has level layers
         return np.broadcast_to(np.median(pixels, axis=1, keepdims=True), pixels.shape).astype("u1")
     blurred = cv2.GaussianBlur(pixels, (0, 0), width / 12, sigmaY=height / 12)
     return cast(Pixels, blurred).reshape(pixels.shape)
 
 
 def _cover(pixels: Pixels, patch: Pixels, grid: tuple[int, int], cell: NDArray[np.intp]) -> Pixels:
-    """With soft edges that reach into the neighbouring cells."""
+    """Replace one cell of `pixels` by `patch`, with soft edges."""
     down, across = (
         np.clip(2.2 - 2.8 * np.abs((np.arange(side) + 0.5) / side * count - at - 0.5), 0, 1)
         for side, count, at in zip(pixels.shape, grid, cell, strict=False)
@@ -113,9 +116,10 @@ def _cover(pixels: Pixels, patch: Pixels, grid: tuple[int, int], cell: NDArray[n
 
 
 def on_detail(cells: Map, pixels: Pixels, settings: Preprocessing, clear_effect: float) -> Map:
-    """A coarse map at the input's size, from 0 to 1, and faint if no cell has a clear effect.
+    """Upsample a coarse map to the input's size, scaled from 0 to 1.
 
-    Where the picture has no detail, as in the vitreous, no evidence can lie.
+    The map stays faint if no cell reaches `clear_effect`. It is also suppressed where the picture
+    has no detail, as in the vitreous.
     """
     filler = _featureless(pixels, settings)
     detail = np.atleast_3d(cv2.absdiff(pixels, filler)).mean(axis=2, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""Writing heat maps and lesion pictures, from the very pass that made the prediction."""
+"""Writing heat maps and lesion pictures from the same network pass as the prediction."""
 
 import os
 import re
@@ -24,7 +24,7 @@ from retifuse.tasks import segmentation_task
 
 
 class OverlayWriter:
-    """Predicts, and draws for each labelled picture. It must get a job's files in their order."""
+    """Predicts, and draws the overlays of each labelled picture. Files must come in order."""
 
     def __init__(
         self, predictor: Predictor, heatmaps: StrPath | None, lesions: StrPath | None
@@ -34,7 +34,9 @@ class OverlayWriter:
                 "This model outlines no lesions. Leave out --lesions, or use `fundus`."
             )
         self._predictor = predictor
-        self._heatmaps, self._lesions = (Path(one) if one else None for one in (heatmaps, lesions))
+        self._heatmaps, self._lesions = (
+            Path(path) if path else None for path in (heatmaps, lesions)
+        )
         self._taken, self._numbers = set[str](), dict[str, int]()
         for folder in filter(None, [self._heatmaps, self._lesions]):
             folder.mkdir(parents=True, exist_ok=True)
@@ -44,7 +46,7 @@ class OverlayWriter:
         return map_in_order(lambda pair: self._predict(*pair), named, ahead=1)
 
     def complete(self, source: Named, rows: list[Prediction]) -> list[Prediction]:
-        """Rows from an earlier start or another machine. Only a missing overlay costs work."""
+        """Draw the overlays that are missing for rows from a journal or a cluster."""
         stem = self._stem(source[0].name)
         return self._predict(stem, source) if any(map(self._lacks_overlay, rows)) else rows
 
@@ -85,7 +87,7 @@ class OverlayWriter:
         return row
 
     def _stem(self, file: str) -> str:
-        """Files of one name in different folders are numbered, in the order of their rows."""
+        """Return a unique output name. Equal file names are numbered in the order of their rows."""
         stem = name = PurePath(file).name.strip("<>")[:150]
         while name.casefold() in self._taken:
             self._numbers[stem] = self._numbers.get(stem, 1) + 1
@@ -95,7 +97,7 @@ class OverlayWriter:
 
 
 def _save(path: Path, pixels: Pixels) -> str:
-    """OpenCV's default PNG settings are its fastest, and several times faster than Pillow's."""
+    """Write a PNG. OpenCV's default settings are several times faster than Pillow's."""
     ordered = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
     with replacing(path) as scratch:
         scratch.write_bytes(cv2.imencode(".png", ordered)[1].tobytes())

@@ -13,7 +13,7 @@ from retifuse.images.preprocess import prepare_picture
 from retifuse.images.reader import Source, read_scans
 from retifuse.images.scan import Pixels
 from retifuse.images.window import Window
-from retifuse.inference.lesions import lesion_heat
+from retifuse.inference.lesions import lesion_heatmap
 from retifuse.inference.occlusion import Evidence, Map, find_evidence, on_detail, sides_of
 from retifuse.inference.postprocessing import task_result
 from retifuse.inference.predictor import Predictor
@@ -55,7 +55,7 @@ class Heatmap:
 
 
 def explain(model: Classifier, frame: Pixels, label: str, shown: Pixels | None = None) -> Heatmap:
-    """Why `frame` got its label. `shown` is the same picture, decoded larger."""
+    """Return the heat map for the label of `frame`. `shown` is the same picture, but larger."""
     prepared = prepare_picture(frame, model.manifest.preprocessing)
     evidence = evidence_for(model, prepared.pixels, model.run([prepared.pixels])[0], label)
     return Heatmap.of(model, evidence, prepared.window, frame if shown is None else shown)
@@ -64,7 +64,7 @@ def explain(model: Classifier, frame: Pixels, label: str, shown: Pixels | None =
 def frames_of(
     predictor: Predictor, source: Source, side: int
 ) -> Iterator[tuple[Classifier, Pixels, Pixels]]:
-    """Each frame with its model: as that saw it, and decoded large enough to show at `side`."""
+    """Yield each frame's model, the frame as predicted, and a copy large enough for `side`."""
     for at, scan in enumerate(predictor.read(source)):
         if scan.frames:
             is_reduced = max(scan.frames[0].shape[:2]) < min(side, max(scan.size))
@@ -74,17 +74,21 @@ def frames_of(
 
 
 def evidence_for(model: Classifier, pixels: Pixels, outputs: Outputs, label: str) -> Evidence:
-    """From the lesion maps or the class activation maps among the outputs, or else by occlusion."""
+    """Return evidence from the lesion maps, the class activation maps, or else occlusion."""
     if model.segmentation:
         pairs = zip(model.tasks, outputs.logits, strict=False)
-        risks = [float(t.risk(softmax(own, t.temperature))) for t, own in pairs if t.referred]
-        return Evidence(lesion_heat(outputs.map_probabilities(), max(risks, default=1)), [], [])
+        risks = [
+            float(head.risk(softmax(values, head.temperature)))
+            for head, values in pairs
+            if head.referred
+        ]
+        return Evidence(lesion_heatmap(outputs.map_probabilities(), max(risks, default=1)), [], [])
     at, label = _finding_to_show(model, outputs, label)
     if outputs.class_maps is None:
         return find_evidence(model.runtime, model.manifest, pixels, label, at)
     task, logits = model.tasks[at], outputs.logits[at]
     favours, opposes = sides_of(label, task)
-    if label in task.normal:  # what speaks against health is what a reader looks for
+    if label in task.normal:  # for a normal result, show the evidence of disease
         favours, opposes = opposes, favours
     weights = softmax(np.where(favours, logits, -np.inf)) - softmax(
         np.where(opposes, logits, -np.inf)
@@ -97,7 +101,7 @@ def evidence_for(model: Classifier, pixels: Pixels, outputs: Outputs, label: str
 
 
 def _finding_to_show(model: Classifier, outputs: Outputs, label: str) -> tuple[int, str]:
-    """The main label, unless a further task alone keeps the picture from being cleared."""
+    """Return the task and label to explain: the main one, or one that alone prevents clearing."""
     if label not in model.tasks[0].referred:
         for at, logits in list(enumerate(outputs.logits))[1:]:
             task = model.tasks[at]
@@ -108,16 +112,16 @@ def _finding_to_show(model: Classifier, outputs: Outputs, label: str) -> tuple[i
 
 
 def _overlay(picture: Pixels, values: Map) -> Pixels:
-    """Blue to cyan on a photograph, which is orange itself; red to yellow on a grey scan."""
-    heat = np.linspace(0, 1, 256)[:, np.newaxis, np.newaxis]
-    cover = _OPACITY * np.clip(2 * heat - 0.2, 0, 1) * np.ones(3)
+    """Blend in the map: blue to cyan on an orange photograph, red to yellow on a grey scan."""
+    ramp = np.linspace(0, 1, 256)[:, np.newaxis, np.newaxis]
+    opacity = _OPACITY * np.clip(2 * ramp - 0.2, 0, 1) * np.ones(3)
     if is_colour(picture):
-        colours = np.array([0, 110, 255]) + heat * [0, 145, 0]
+        colours = np.array([0, 110, 255]) + ramp * [0, 145, 0]
     else:
-        colours = np.array([255, 0, 0]) + heat * [0, 255, 0]
+        colours = np.array([255, 0, 0]) + ramp * [0, 255, 0]
     levels = cv2.convertScaleAbs(values, alpha=255)
     kept, added = (
         cv2.applyColorMap(levels, table.round().astype(np.uint8))
-        for table in (255 * (1 - cover), colours * cover)
+        for table in (255 * (1 - opacity), colours * opacity)
     )
     return cast(Pixels, cv2.add(cv2.multiply(to_rgb(picture), kept, scale=1 / 255), added))

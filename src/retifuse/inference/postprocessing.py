@@ -10,11 +10,12 @@ from retifuse.models.input_check import Verdict
 from retifuse.tasks import Task
 
 OUT_OF_DISTRIBUTION = "this retina is unlike each class that the model knows"
-_PLAIN_RISK, _PLAIN_LESIONS = 0.8, 3  # with these, an ungradable picture is referred all the same
+# With this risk and this many lesions, even an ungradable picture is referred.
+_OBVIOUS_RISK, _OBVIOUS_LESIONS = 0.8, 3
 
 
 def decide_action(findings: Iterable[Action | None], *, is_in_doubt: bool) -> Action | None:
-    """The one decision for a picture, a volume, an eye or a patient, from those of its parts.
+    """Combine the actions of the parts of a picture, volume, eye or patient into one.
 
     `is_in_doubt` stands for anything else that forbids clearing, such as poor quality.
     """
@@ -29,14 +30,14 @@ def decide_action(findings: Iterable[Action | None], *, is_in_doubt: bool) -> Ac
 
 
 def needs_network(model: Classifier, verdict: Verdict) -> bool:
-    """A model that finds lesions also looks at ungradable pictures, for plain disease."""
+    """Return whether to run the network. One that finds lesions also gets ungradable retinas."""
     return not verdict.rejection or (verdict.is_retina and model.segmentation is not None)
 
 
 def postprocess(
     model: Classifier, row: Prediction, verdict: Verdict, outputs: Outputs | None
 ) -> Prediction:
-    """Completes a row that so far holds its case."""
+    """Fill in the results, status and action of a row that has only its case."""
     row = replace(row, model=model.name, modality=model.modality, quality=verdict.quality)
     rejected = replace(row, status="rejected", reason=verdict.rejection)
     if not (outputs and needs_network(model, verdict)):
@@ -47,9 +48,9 @@ def postprocess(
     ]
     flags = verdict.flags
     if verdict.rejection:
-        if results[0].risk < _PLAIN_RISK or sum(outputs.counts.values()) < _PLAIN_LESIONS:
+        if results[0].risk < _OBVIOUS_RISK or sum(outputs.counts.values()) < _OBVIOUS_LESIONS:
             return rejected
-        flags += ("the picture is too poor for an exact grade, but shows plain lesions",)
+        flags += ("the picture is too poor for an exact grade, but shows obvious lesions",)
     if model.ood and outputs.distance is not None:
         row = replace(row, ood_score=(score := outputs.distance / float(model.ood.threshold)))
         flags += (OUT_OF_DISTRIBUTION,) * (score > 1)
@@ -62,12 +63,13 @@ def task_result(task: Task, probabilities: Floats) -> TaskResult:
 
 
 def with_results(row: Prediction, results: Sequence[TaskResult]) -> Prediction:
+    """Return the row with these task results, and the status, action and reason they imply."""
     main, *further = results
     task, label, by_class = main.task, main.label, main.probabilities
     doubts, referable = list(row.flags), None
     if by_class[label] < task.thresholds.confidence:
-        rival = max((name for name in task.classes if name != label), key=by_class.__getitem__)
-        doubts.append(f"it could also be {rival} (p = {by_class[rival]:.2f})")
+        runner_up = max((name for name in task.classes if name != label), key=by_class.__getitem__)
+        doubts.append(f"it could also be {runner_up} (p = {by_class[runner_up]:.2f})")
     if task.has_referral_cutoff:
         referable = main.finding == "refer"
         if referable != (label in task.referred):
@@ -75,25 +77,29 @@ def with_results(row: Prediction, results: Sequence[TaskResult]) -> Prediction:
     elif main.finding == "refer" and label not in task.referred:
         doubts.append(f"the label is {label}, yet disease has p = {main.risk:.2f}")
     found = [
-        f"{finding_name(one)} is found (p = {one.risk:.2f})"
-        for one in further
-        if one.finding == "refer"
+        f"{finding_name(result)} is found (p = {result.risk:.2f})"
+        for result in further
+        if result.finding == "refer"
     ]
     # Any label of a task without a normal class may be a disease.
-    unknown = [one for one in results if not one.task.normal]
-    action = decide_action((one.finding for one in results), is_in_doubt=bool(row.flags or unknown))
-    # Another disease leaves a referable grade standing, but no other label.
+    unknown = [result for result in results if not result.task.normal]
+    action = decide_action(
+        (result.finding for result in results), is_in_doubt=bool(row.flags or unknown)
+    )
+    # Another disease makes the main label uncertain, unless that label is referable itself.
     is_sure = not doubts and (referable or not found)
     open_findings = [
-        f"{finding_name(one)} is not ruled out (p = {one.risk:.2f})"
-        for one in results
-        if one.finding == action == "review"
+        f"{finding_name(result)} is not ruled out (p = {result.risk:.2f})"
+        for result in results
+        if result.finding == action == "review"
     ]
     if action == "review":
-        open_findings += [f"the task {one.task.name!r} has no normal class" for one in unknown]
+        open_findings += [
+            f"the task {result.task.name!r} has no normal class" for result in unknown
+        ]
     return replace(
         row,
-        results={one.task.name: one for one in results},
+        results={result.task.name: result for result in results},
         status="ok" if is_sure else "uncertain",
         action=action,
         reason="; ".join([*found, *doubts, *open_findings]),

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal, TextIO
 
 from retifuse.datasets.dataset import Case
@@ -16,7 +16,9 @@ WHOLE_VOLUME = "all"
 HEATMAP_COLUMNS = ("heatmap", "stream_shares")
 _FIRST_COLUMNS = ("file", "frame", "patient", "eye", "status", "label", "confidence", "reason")
 _LATER_COLUMNS = ("action", "date", "model", "quality", "ood_score")
-_DIGITS = 7  # all that float32 has
+_OPTIONAL_COLUMNS = (*HEATMAP_COLUMNS, "referable", "stage", "modality", "role")
+_ATTRIBUTES = {*_FIRST_COLUMNS, *_LATER_COLUMNS, *_OPTIONAL_COLUMNS}
+_DIGITS = 7  # the precision of float32
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,12 @@ class TaskResult:
 
     @property
     def risk(self) -> float:
-        """The probability of any class to refer."""
+        """The total probability of the referred classes."""
         return min(1.0, sum(self.probabilities[name] for name in self.task.referred))
 
     @property
     def finding(self) -> Action | None:
-        """What this task alone calls for. None if it has no normal class."""
+        """The action that this task alone calls for, or None if it has no normal class."""
         limits = self.task.thresholds
         if not self.task.is_screening:
             return None
@@ -49,7 +51,7 @@ class TaskResult:
 class Prediction:
     case: Case
     results: Mapping[str, TaskResult] = field(default_factory=dict)  # the main task's first
-    counts: Mapping[str, int] = field(default_factory=dict)  # of each segmentation class's regions
+    counts: Mapping[str, int] = field(default_factory=dict)  # regions by segmentation class
     status: Status = "ok"
     action: Action | None = "retake"  # None for a label from a model without a normal class
     reason: str = ""
@@ -59,10 +61,10 @@ class Prediction:
     ood_score: float | None = None  # above 1, the retina is unlike the training data
     model: str = ""
     modality: Modality | None = None  # of the model that the picture was sent to
-    role: Literal["picture", "slice", "other"] = "picture"  # `other` objects are no image
+    role: Literal["picture", "slice", "other"] = "picture"  # `other` is a refused object
     heatmap: str = ""  # the path of its overlay, if one was asked for
-    stream_shares: str = ""  # with it, for a fused model
-    lesions: str = ""  # the path of its outlines, likewise
+    stream_shares: str = ""  # each stream's share of a fused model's decision
+    lesions: str = ""  # the path of its lesion outlines, if they were asked for
     series: str = ""  # this field and the next two are copied from the `Scan`
     position: tuple[int, ...] = ()
     series_length: int = 0
@@ -95,7 +97,7 @@ class Prediction:
 
     @property
     def date(self) -> str:
-        """As YYYY-MM-DD."""
+        """The date as YYYY-MM-DD."""
         return re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", self.case.date)
 
     @property
@@ -126,29 +128,20 @@ class Prediction:
             if result.task.kind == "binary":
                 values = [result.label == PRESENT, result.probabilities[PRESENT]]
             cells.update(zip(_task_columns(result.task), values, strict=True))
-        own = (
-            *_FIRST_COLUMNS,
-            *_LATER_COLUMNS,
-            *HEATMAP_COLUMNS,
-            "referable",
-            "stage",
-            "modality",
-            "role",
-        )
-        row = {name: getattr(self, name) if name in own else cells.get(name) for name in columns}
+        row = {key: getattr(self, key) if key in _ATTRIBUTES else cells.get(key) for key in columns}
         return {k: float(f"{v:.{_DIGITS}g}") if isinstance(v, float) else v for k, v in row.items()}
 
     def as_json(self) -> dict[str, Any]:
-        """For `from_json`, which needs the model's tasks."""
-        return {one.name: getattr(self, one.name) for one in fields(self)} | {
+        """Return JSON data from which `from_json` rebuilds the prediction."""
+        return vars(self) | {
             "case": self.case.identity(),
-            "results": [[one.label, one.probabilities] for one in self.results.values()],
+            "results": [[result.label, result.probabilities] for result in self.results.values()],
         }
 
 
 def from_json(content: dict[str, Any], tasks: Mapping[Modality, Sequence[Task]]) -> Prediction:
-    own = classification_tasks(tasks[content["modality"]]) if content["results"] else ()
-    pairs = zip(own, content["results"], strict=True)
+    classifying = classification_tasks(tasks[content["modality"]]) if content["results"] else ()
+    pairs = zip(classifying, content["results"], strict=True)
     rebuilt: dict[str, Any] = {
         "case": Case(**content["case"]),
         "results": {task.name: TaskResult(task, *result) for task, result in pairs},
@@ -159,7 +152,7 @@ def from_json(content: dict[str, Any], tasks: Mapping[Modality, Sequence[Task]])
 
 
 def columns_for(*models: Sequence[Task]) -> list[str]:
-    """The columns of a table with the rows of models that have these tasks."""
+    """Return the table's columns for these models, each given as its tasks."""
     columns = list(_FIRST_COLUMNS)
     for main, *_ in models:
         columns += ["referable"] * main.has_referral_cutoff

@@ -1,4 +1,4 @@
-"""A batch of predictions as a whole: its table, its counts, and whether it suits the model."""
+"""A batch of predictions: its table, its counts, and a warning of distribution shift."""
 
 import math
 from collections import Counter
@@ -20,8 +20,8 @@ from retifuse.progress import log
 _ROWS_SHOWN = 20
 _FEWEST_IN_A_BATCH = 20
 _FEWEST_FOR_A_MEDIAN = 50
-# A batch is unlike the calibration images if surely more than these shares of it score higher
-# than their median or, where that is not known, than the out-of-distribution threshold.
+# A batch has shifted if significantly more than these shares of its out-of-distribution scores
+# exceed the calibration median or, where that is not known, the detector's threshold.
 _MOST_ABOVE_MEDIAN, _MOST_ABOVE_THRESHOLD = 0.65, 0.1
 
 
@@ -33,7 +33,7 @@ class Predictions(list[Prediction]):
         self._columns = list(columns)
 
     def to_dataframe(self, library: tabular.Library = "pandas") -> Any:
-        """The table that `retifuse predict` writes, as a pandas or a Polars DataFrame."""
+        """Return the table that `retifuse predict` writes, as a pandas or Polars DataFrame."""
         columns = self._columns or _columns_of(self)
         columns = [*columns, *HEATMAP_COLUMNS * any(row.heatmap for row in self)]
         rows = [row.as_row(columns) for row in self]
@@ -47,7 +47,7 @@ class Predictions(list[Prediction]):
         return tabular.as_html(*self._shown())
 
     def _shown(self) -> tuple[list[dict[str, object]], str]:
-        """The first rows, with a volume's summary for its slices, and a line about them all."""
+        """Return the first rows, with each volume as its summary, and a caption."""
         rows = ([row for row in self if row.role != "slice"] or self)[:_ROWS_SHOWN]
         size = f"{len(rows)} of " * (len(rows) < len(self)) + f"{len(self)} row"
         actions = describe_actions(Counter(map(counted_action, self)))
@@ -55,7 +55,7 @@ class Predictions(list[Prediction]):
 
 
 def overview(rows: Iterable[Prediction]) -> list[dict[str, object]]:
-    """The columns that a person reads first, without those that are empty throughout."""
+    """Return the rows with only the main columns, omitting those that are always empty."""
     names = "file frame patient eye date action label confidence status reason".split()
     table = [{name: getattr(row, name) for name in names} for row in rows]
     used = [name for name in names if any(row[name] not in (None, "") for row in table)]
@@ -63,7 +63,7 @@ def overview(rows: Iterable[Prediction]) -> list[dict[str, object]]:
 
 
 def counted_action(row: Prediction) -> Action | None:
-    """A volume counts once, by its summary."""
+    """Return the row's action, or None for a slice, so that a volume counts once."""
     return None if row.role == "slice" else row.action
 
 
@@ -73,7 +73,7 @@ def describe_actions(counts: Counter[Action | None]) -> str:
 
 
 def median_ood_score(rows: Iterable[Prediction]) -> float | None:
-    """Of the calibration images, if they are enough to tell."""
+    """Return the median out-of-distribution score, or None if there are too few rows."""
     scores = [row.ood_score for row in rows if row.ood_score]
     return median(scores) if len(scores) >= _FEWEST_FOR_A_MEDIAN else None
 
@@ -81,9 +81,12 @@ def median_ood_score(rows: Iterable[Prediction]) -> float | None:
 def warn_of_shift(
     predictor: Predictor, files: Iterable[list[Prediction]]
 ) -> Iterator[list[Prediction]]:
-    """Passes the rows on, and at their end warns if they are unlike the calibration images."""
+    """Yield the rows unchanged. At the end, warn if they are unlike the calibration images."""
     scored, above = Counter[Modality](), Counter[Modality]()
-    medians = {kind: one.calibration.median_ood_score for kind, one in predictor.manifests.items()}
+    medians = {
+        kind: manifest.calibration.median_ood_score
+        for kind, manifest in predictor.manifests.items()
+    }
     for rows in files:
         for row in rows:
             if row.modality and row.ood_score is not None and row.role != "slice":
@@ -91,9 +94,9 @@ def warn_of_shift(
                 above[row.modality] += row.ood_score > (medians[row.modality] or 1)
         yield rows
     for modality, count in scored.items():
-        most = _MOST_ABOVE_MEDIAN if medians[modality] else _MOST_ABOVE_THRESHOLD
-        margin = 2.33 * math.sqrt(most * (1 - most) / count)  # one-sided, 1 %
-        if count >= _FEWEST_IN_A_BATCH and above[modality] / count > most + margin:
+        limit = _MOST_ABOVE_MEDIAN if medians[modality] else _MOST_ABOVE_THRESHOLD
+        margin = 2.33 * math.sqrt(limit * (1 - limit) / count)  # one-sided, 1 %
+        if count >= _FEWEST_IN_A_BATCH and above[modality] / count > limit + margin:
             log.warning(
                 "These %s images are unlike the model's calibration data: %d of %d have a higher "
                 "ood_score than %s of those images. Its thresholds may not hold here. Label some "
@@ -106,6 +109,8 @@ def warn_of_shift(
 
 
 def _columns_of(rows: Sequence[Prediction]) -> list[str]:
-    models = {row.model: [one.task for one in row.results.values()] for row in rows if row.results}
+    models = {
+        row.model: [result.task for result in row.results.values()] for row in rows if row.results
+    }
     counts = (f"n_{name}" for row in rows for name in row.counts)
     return list(dict.fromkeys([*columns_for(*models.values()), *counts]))

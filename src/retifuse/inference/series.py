@@ -12,30 +12,31 @@ from retifuse.inference.volumes import summarise_volume
 
 T = TypeVar("T")
 
-_FILES_BETWEEN_SLICES = 4096  # a series in several folders is awaited this long
+_FILES_BETWEEN_SLICES = 4096  # how long to wait for more slices from another folder
 
 
 @dataclass
 class _Group(Generic[T]):
     key: tuple[str, ...] | None  # None for a file that stands alone
     files: dict[tuple[int, ...], tuple[T, list[Prediction]]] = field(default_factory=dict)
-    folder: str = ""  # of its latest file
-    last: int = 0  # and that file's number in the job
+    folder: str = ""  # the folder of its latest file
+    last: int = 0  # that file's number in the job
 
 
 def join_series(
     files: Iterable[tuple[T, list[Prediction]]],
 ) -> Iterator[tuple[T, list[Prediction]]]:
-    """Each source with its rows. A series stands where its first file stood.
+    """Yield each source with its rows, joining each series at the position of its first file.
 
-    It has a row for each slice, in order, then a summary; its source is that of the first slice.
+    A series has a row for each slice, in order, and then a summary. Its source is the first
+    slice's.
     """
     queue: deque[_Group[T]] = deque()
     awaited: dict[tuple[str, ...] | None, _Group[T]] = {}
     for number, (source, rows) in enumerate(files):
         row, key = rows[0], _series_key(rows)
         group = awaited.get(key)
-        if not group or row.position in group.files:  # a position again begins another copy
+        if not group or row.position in group.files:  # a repeated position starts another copy
             queue.append(group := _Group(key))
             if key:
                 awaited[key] = group
@@ -61,7 +62,9 @@ def _series_key(rows: list[Prediction]) -> tuple[str, ...] | None:
 
 def _joined(group: _Group[T]) -> Iterator[tuple[T, list[Prediction]]]:
     files = list(group.files.values())
-    orders = [one for one in zip(*group.files, strict=True) if len(set(one)) == len(files)]
+    orders = [
+        numbers for numbers in zip(*group.files, strict=True) if len(set(numbers)) == len(files)
+    ]
     if len(files) == 1 or not orders or all(rows[0].modality != "oct" for _, rows in files):
         yield from ((source, _unjoined(rows) if group.key else rows) for source, rows in files)
         return

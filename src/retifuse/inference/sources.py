@@ -27,7 +27,7 @@ Named = tuple[Case, Source]
 
 
 class Sources:
-    """Each source with its case. Folders are walked once, at the start.
+    """The inputs of a job, each with its case. Folders are searched once, at the start.
 
     Their paths are kept compressed, so that a million files take a few megabytes.
     """
@@ -47,7 +47,7 @@ class Sources:
             else:
                 self._add_file(source, is_alone=len(given) == 1)
         if given and not self._count:
-            names = ", ".join("DataFrame" if is_dataframe(one) else str(one) for one in given)
+            names = ", ".join("DataFrame" if is_dataframe(item) else str(item) for item in given)
             raise RetifuseError(f"No images in {names}. Name image files, a folder or a table.")
 
     def __len__(self) -> int:
@@ -73,7 +73,7 @@ class Sources:
         self._count += count
 
     def _add_file(self, source: StrPath, *, is_alone: bool) -> None:
-        """Notes, or a stray table among images, get an `error` row like any other non-image."""
+        """Add an image or a table. Notes or an unrelated table among images get an `error` row."""
         path = Path(source)
         if (suffix := path.suffix.casefold()) in TABLE_SUFFIXES and os.path.isfile(path):
             try:
@@ -84,7 +84,7 @@ class Sources:
         return self._add((self._case(os.fspath(source)), source), 1)
 
     def _add_table(self, table: Table) -> None:
-        """What a row leaves empty may come from the name pattern."""
+        """Add a table's images. The name pattern fills the values that a row leaves empty."""
         for case in listed_cases(table):
             named = self._case(case.name)
             known = {key: getattr(case, key) or getattr(named, key) for key in PathIdentity._fields}
@@ -95,9 +95,9 @@ class Sources:
     def _add_folder(self, folder: Path) -> None:
         found = Found()
         paths = walk_images(folder, found)
-        while some := list(islice(paths, 1000)):
-            self._add(zlib.compress(os.fsencode("\0".join(some))), len(some))
+        while chunk := list(islice(paths, 1000)):
+            self._add(zlib.compress(os.fsencode("\0".join(chunk))), len(chunk))
         if found.passed_over:
             kinds = ", ".join(f"{n} {kind}" for kind, n in found.passed_over.most_common(6))
             total = found.passed_over.total()
-            log.info("%s: passed over %d hidden or other files (%s)", folder, total, kinds)
+            log.info("%s: skipped %d hidden or other files (%s)", folder, total, kinds)

@@ -47,11 +47,11 @@ charset.ENCODINGS_TO_CODES.setdefault("iso8859_15", b"\x1b-b")
 class ReportWriter:
     def __init__(self, predictor: Predictor, folder: Path) -> None:
         self._folder = folder
-        self._versions = {kind: model_version(one) for kind, one in predictor.folders.items()}
+        self._versions = {kind: model_version(path) for kind, path in predictor.folders.items()}
         folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, source: Path | str, rows: list[Prediction]) -> list[Prediction]:
-        """Reports on a DICOM file that could be read, and passes over all others."""
+        """Write a report if the source is a readable DICOM file, and return the rows unchanged."""
         if rows[0].status != "error" and sniff_format(Path(source)) == "dicom":
             try:
                 self.write(Path(source), rows)
@@ -60,8 +60,8 @@ class ReportWriter:
         return rows
 
     def write(self, source: Path, rows: Sequence[Prediction]) -> Path:
-        """The same image, header and model give the same UID, so a repeat is stored once."""
-        answer = _deciding(rows)
+        """Write the report. A repeat has the same UID, so that a PACS stores it only once."""
+        answer = _deciding_row(rows)
         version = self._versions[answer.modality] if answer.modality else retifuse.__version__
         try:
             with warnings.catch_warnings(action="ignore"):  # they quote the patient's name
@@ -79,7 +79,7 @@ class ReportWriter:
         return path
 
 
-def _deciding(rows: Sequence[Prediction]) -> Prediction:
+def _deciding_row(rows: Sequence[Prediction]) -> Prediction:
     summaries = [row for row in rows if row.frame == WHOLE_VOLUME]
     return summaries[0] if summaries else worst_of(rows, "eye")
 
@@ -103,7 +103,7 @@ def _header(source: Path) -> Dataset:
 
 
 def _to_unicode(dataset: Dataset) -> None:
-    """Replaces all text by plain strings, which keep no trace of their character set.
+    """Replace all text values by plain strings, independent of their character set.
 
     `Dataset.decode` splits names at the byte of "=", which is also half of some kanji.
     """
@@ -119,7 +119,7 @@ def _to_unicode(dataset: Dataset) -> None:
 
 
 def _copied_values(source: Dataset) -> list[object]:
-    """All that a report takes from its source, whatever the encoding of the file."""
+    """Return the values that a report copies from its source, independent of the encoding."""
     copied = highdicom.SOPClass(
         study_instance_uid="1",
         series_instance_uid="1",
@@ -149,7 +149,7 @@ def _report(source: Dataset, row: Prediction, version: str) -> Dataset:
         row.status,
         row.action,
         row.referable,
-        *(one.label for one in row.results.values()),
+        *(result.label for result in row.results.values()),
     ]
 
     def derived_uid(role: str) -> str:
@@ -175,12 +175,14 @@ def _report(source: Dataset, row: Prediction, version: str) -> Dataset:
     )
     for name, text in (("Reason", row.reason), ("Notice", "Research use only; not a diagnosis.")):
         if text:
-            group[0].ContentSequence.append(sr.TextContentItem(_own(name), text, "CONTAINS"))
+            group[0].ContentSequence.append(
+                sr.TextContentItem(_private_code(name), text, "CONTAINS")
+            )
     content = sr.MeasurementReport(
         observation_context=sr.ObservationContext(
             observer_device_context=sr.ObserverContext(codes.DCM.Device, device)
         ),
-        procedure_reported=_own("classification", "Retinal image classification"),
+        procedure_reported=_private_code("classification", "Retinal image classification"),
         imaging_measurements=[group],
         title=codes.DCM.ImagingMeasurementReport,
     )
@@ -206,19 +208,24 @@ def _measurements(row: Prediction) -> Iterator[tuple[Code, float]]:
         task = result.task
         names = {label: f"{task.name} {label}" if at else label for label in task.classes}
         for label, name in ({PRESENT: task.name} if task.kind == "binary" else names).items():
-            yield _own(f"p {name}", f"Probability of {name}"), round(result.probabilities[label], 6)
+            yield (
+                _private_code(f"p {name}", f"Probability of {name}"),
+                round(result.probabilities[label], 6),
+            )
     for name, count in row.counts.items():
-        yield _own(f"n {name}", f"Number of {name}"), count
+        yield _private_code(f"n {name}", f"Number of {name}"), count
 
 
 def _evaluations(row: Prediction) -> list[sr.QualitativeEvaluation]:
     yes_or_no = {True: codes.SCT.Yes, False: codes.SCT.No}
-    values = [(_own("Status"), _own(row.status))]
+    values = [(_private_code("Status"), _private_code(row.status))]
     if row.action:
-        values.append((_own("Action"), _own(row.action)))
+        values.append((_private_code("Action"), _private_code(row.action)))
     is_dr = bool(row.main and row.main.task.preset)
     if row.referable is not None:
-        values.append((_own("Referable DR" if is_dr else "Referable"), yes_or_no[row.referable]))
+        values.append(
+            (_private_code("Referable DR" if is_dr else "Referable"), yes_or_no[row.referable])
+        )
     for name, result in row.results.items():
         if result.task.kind == "binary":
             # A finding that is referred below p = 0.5 must not read as absent.
@@ -227,9 +234,9 @@ def _evaluations(row: Prediction) -> list[sr.QualitativeEvaluation]:
             answer = codes.SCT.Undetermined if is_open else yes_or_no[is_found]
             values.append((_finding(result.task, PRESENT), answer))
         elif result is not row.main:
-            values.append((_own(name), _finding(result.task, result.label)))
+            values.append((_private_code(name), _finding(result.task, result.label)))
     if is_dr and not any(map(names_oedema, row.results)):
-        values.append((_finding(binary_task(OEDEMA), PRESENT), _own("not assessed")))
+        values.append((_finding(binary_task(OEDEMA), PRESENT), _private_code("not assessed")))
     return [sr.QualitativeEvaluation(name, value) for name, value in values]
 
 
@@ -237,10 +244,10 @@ def _finding(task: Task, label: str) -> Code:
     if code := snomed_code(task, label):
         return Code(code[0], "SCT", code[1])
     if task.kind == "binary":
-        return _own(task.name if label == PRESENT else f"no {task.name}")
-    return _own(label)
+        return _private_code(task.name if label == PRESENT else f"no {task.name}")
+    return _private_code(label)
 
 
-def _own(value: str, meaning: str = "") -> Code:
-    """In DICOM a backslash parts values, and a meaning holds 64 characters."""
+def _private_code(value: str, meaning: str = "") -> Code:
+    """Make a private code. DICOM forbids backslashes, and limits a meaning to 64 characters."""
     return Code(value.replace("\\", "/"), SCHEME, (meaning or value).replace("\\", "/")[:64])

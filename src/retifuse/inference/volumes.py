@@ -1,4 +1,4 @@
-"""One answer for an eye from the answers for its B-scans.
+"""One result for an eye from the results for its B-scans.
 
 A lesion has a size, so it shows on neighbouring slices, and on more of them in a denser volume.
 A false alarm seldom does. So a finding or a doubt counts once it covers a share of the volume.
@@ -21,7 +21,7 @@ _FINDING_WIDTH = 1 / 50  # of the volume: 120 µm of the usual 6 mm, the size of
 _DOUBT_WIDTH = 1 / 25
 _SURE_RISK = 0.9
 _MOST_SCATTERED_FINDINGS, _MOST_SCATTERED_DOUBTS = 0.1, 0.25  # shares of the slices
-_FEWEST_DENSE_SLICES = 16  # fewer lie too far apart to speak for each other
+_FEWEST_DENSE_SLICES = 16  # fewer slices are too far apart to confirm each other
 _SPANS_SHOWN = 6
 
 
@@ -31,15 +31,15 @@ def summarise_volume(slices: Sequence[Prediction], series_length: int = 0) -> Pr
     For a series of files, `series_length` is the number of slices that it should have. A gap in the
     frame numbers also means that slices are missing.
     """
-    graded = [one for one in slices if one.main]
+    graded = [row for row in slices if row.main]
     first = (graded or slices)[0]
     summary = replace(
         first,
         case=replace(slices[0].case, frame=WHOLE_VOLUME),
         role="picture",
         flags=(),
-        quality=_median(one.quality for one in graded),
-        ood_score=_median(one.ood_score for one in graded),
+        quality=_median(row.quality for row in graded),
+        ood_score=_median(row.ood_score for row in graded),
         heatmap="",
         stream_shares="",
         lesions="",
@@ -47,31 +47,31 @@ def summarise_volume(slices: Sequence[Prediction], series_length: int = 0) -> Pr
     if not first.main:
         return summary
     volume, task = _Volume(slices, series_length), first.main.task
-    is_referred = volume.is_finding([one.action == "refer" for one in slices])
+    is_referred = volume.is_finding([row.action == "refer" for row in slices])
     obstacle = volume.obstacle_to_clearing()
-    findings = {one.finding for row in graded for one in row.results.values()}
+    findings = {result.finding for row in graded for result in row.results.values()}
     action = decide_action(
         ["refer" if is_referred else None if findings == {None} else "clear"],
         is_in_doubt=bool(obstacle),
     )
     main, is_sure, notes = volume.main_result(is_in_doubt=is_referred or bool(obstacle))
     further = [volume.result_of(name) for name in list(first.results)[1:]]
-    for one in further:
-        hits = [row for row in graded if row.results[one.task.name].finding == "refer"]
-        notes += [f"{finding_name(one)} on {volume.name(hits)}"] * bool(hits)
+    for result in further:
+        hits = [row for row in graded if row.results[result.task.name].finding == "refer"]
+        notes += [f"{finding_name(result)} on {volume.name(hits)}"] * bool(hits)
     notes += volume.doubts(main.label, is_referred=is_referred)
     if action == "review":
         notes.append(obstacle)
-    elif action == "clear" and any(one.action != "clear" for one in slices):
+    elif action == "clear" and any(row.action != "clear" for row in slices):
         notes.append("these are too few and too scattered to count")
     if (start := _number(slices[0])) > 1 and not series_length:
         notes.append(f"its slice 1 is frame {start} of the file")
     referable = volume.result_of(task.name).finding == "refer" if task.has_referral_cutoff else None
-    is_sure &= bool(referable) or all(one.finding != "refer" for one in further)
+    is_sure &= bool(referable) or all(result.finding != "refer" for result in further)
     return replace(
         summary,
-        results={one.task.name: one for one in (main, *further)},
-        counts={name: sum(one.counts[name] for one in graded) for name in first.counts},
+        results={result.task.name: result for result in (main, *further)},
+        counts={name: sum(row.counts[name] for row in graded) for name in first.counts},
         status="ok" if is_sure else "uncertain",
         action=action,
         reason="; ".join(notes),
@@ -90,27 +90,29 @@ class _Volume:
         return _sustained(marks, self._finding_width) > 0
 
     def result_of(self, task: str) -> TaskResult:
-        """That of the slice whose risk is the highest that its neighbours sustain."""
-        results = [one.results.get(task) for one in self._slices]
-        risk = _sustained([one.risk if one else 0 for one in results], self._finding_width)
-        return min(filter(None, results), key=lambda one: abs(one.risk - risk))
+        """Return the result whose risk is the highest that enough neighbouring slices reach."""
+        results = [row.results.get(task) for row in self._slices]
+        risk = _sustained([result.risk if result else 0 for result in results], self._finding_width)
+        return min(filter(None, results), key=lambda result: abs(result.risk - risk))
 
     def obstacle_to_clearing(self) -> str:
-        """Why the volume must not be cleared, or empty."""
+        """Return why the volume must not be cleared, or an empty string."""
         slices = self._slices
-        if obstacle := self._weigh_doubts([one.action not in ("clear", None) for one in slices]):
+        if obstacle := self._weigh_doubts([row.action not in ("clear", None) for row in slices]):
             return obstacle
         sure = list(map(_is_sure_finding, slices))
         if _sustained(sure, 2) or sum(sure) >= self._finding_width - 1:
             return "a sure finding is too narrow to refer, and is not cleared"
-        is_named = [bool(one.main and one.label in one.main.task.referred) for one in slices]
-        found = fmean(one.action == "refer" for one in slices)
-        if self.is_finding(is_named) or found > _MOST_SCATTERED_FINDINGS:
+        has_referred_label = [
+            bool(row.main and row.label in row.main.task.referred) for row in slices
+        ]
+        found = fmean(row.action == "refer" for row in slices)
+        if self.is_finding(has_referred_label) or found > _MOST_SCATTERED_FINDINGS:
             return "too many slices show a finding"
         return ""
 
     def _weigh_doubts(self, doubts: Sequence[bool]) -> str:
-        """Why doubts on these slices count, or empty."""
+        """Return why doubts on these slices prevent clearing, or an empty string."""
         if self._missing:
             return "an incomplete volume is not cleared"
         if any(doubts) and self._count < _FEWEST_DENSE_SLICES:
@@ -120,49 +122,53 @@ class _Volume:
         return "too many slices are in doubt" if fmean(doubts) > _MOST_SCATTERED_DOUBTS else ""
 
     def main_result(self, *, is_in_doubt: bool) -> tuple[TaskResult, bool, list[str]]:
-        """The main task's result, whether its label is sure, and where each finding lies."""
+        """Return the main task's result, whether it is certain, and where each finding is."""
         slices, by_label = self._slices, defaultdict[str, list[Prediction]](list)
-        for one in slices:
-            if one.main:
-                task = one.main.task
-                by_label[one.main.label].append(one)
+        for row in slices:
+            if row.main:
+                task = row.main.task
+                by_label[row.main.label].append(row)
         ranked = sorted(by_label, key=lambda name: _weight(by_label[name]), reverse=True)
         findings = [name for name in ranked if name not in task.normal]
-        backed = [name for name in findings if self.is_finding([o.label == name for o in slices])]
-        # Scattered labels name what to look for, unless the volume is cleared or has a wider one.
-        counted = findings if is_in_doubt or not task.normal else backed
+        sustained = [
+            name for name in findings if self.is_finding([row.label == name for row in slices])
+        ]
+        # Scattered findings give the label only if the volume is in doubt and none is sustained.
+        counted = findings if is_in_doubt or not task.normal else sustained
         normal = [name for name in ranked if name in task.normal]
-        label = max(backed or counted or normal or ranked, key=task.severity)
-        sure = [one.label == label and one.status == "ok" for one in slices]
+        label = max(sustained or counted or normal or ranked, key=task.severity)
+        sure = [row.label == label and row.status == "ok" for row in slices]
         if label in task.normal:
-            is_sure = not self._weigh_doubts([not one for one in sure])
+            is_sure = not self._weigh_doubts([not flag for flag in sure])
         else:
-            rivals = [n for n in findings if n != label and task.severity(n) > task.severity(label)]
+            more_urgent = [
+                n for n in findings if n != label and task.severity(n) > task.severity(label)
+            ]
             if not task.normal:
-                rivals = (findings if self._count < _FEWEST_DENSE_SLICES else backed)[1:]
-            is_sure = self.is_finding(sure) and not rivals
+                more_urgent = (findings if self._count < _FEWEST_DENSE_SLICES else sustained)[1:]
+            is_sure = self.is_finding(sure) and not more_urgent
         notes = [f"{name} on {self.name(by_label[name])}" for name in findings or ranked]
         notes[-1] += f" of {self._count + self._missing}"
-        means = {n: fmean(one.probabilities[n] for one in by_label[label]) for n in task.classes}
+        means = {n: fmean(row.probabilities[n] for row in by_label[label]) for n in task.classes}
         return TaskResult(task, label, means), is_sure, notes
 
     def doubts(self, label: str, *, is_referred: bool) -> list[str]:
         slices = self._slices
         notes = [f"{self._missing} missing from the series"] if self._missing else []
-        if unjudged := [one for one in slices if one.label is None]:
+        if unjudged := [row for row in slices if row.label is None]:
             notes.append(f"{self.name(unjudged)} could not be judged")
         if unsure := [
-            one
-            for one in slices
-            if (one.action == "review" and not is_referred)
-            or (one.label == label and one.status != "ok")
+            row
+            for row in slices
+            if (row.action == "review" and not is_referred)
+            or (row.label == label and row.status != "ok")
         ]:
             notes.append(f"uncertain on {self.name(unsure)}")
         return notes
 
     def name(self, slices: Sequence[Prediction]) -> str:
-        """As in `slices 3-5, 9`, counted within this volume."""
-        numbers = [_number(one) - self._offset for one in slices]
+        """Name the slices as in `slices 3-5, 9`, counted within this volume."""
+        numbers = [_number(row) - self._offset for row in slices]
         runs = [
             [number for _, number in run]
             for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
@@ -174,17 +180,17 @@ class _Volume:
 
 
 def _sustained(values: Sequence[float], width: int) -> float:
-    """The highest value that `width` neighbours reach. A third of a stretch may fall short."""
+    """Return the highest value that `width` neighbours reach, allowing gaps of under a third."""
     if len(values) < width:
         return 0
-    stretches = sliding_window_view(
+    windows = sliding_window_view(
         np.array(values, float), min(len(values), width + (width - 1) // 2)
     )
-    return float(np.sort(stretches, axis=1)[:, -width].max())
+    return float(np.sort(windows, axis=1)[:, -width].max())
 
 
 def _is_sure_finding(row: Prediction) -> bool:
-    found = (one.risk for one in row.results.values() if one.finding == "refer")
+    found = (result.risk for result in row.results.values() if result.finding == "refer")
     return not row.flags and max(found, default=0) >= _SURE_RISK
 
 
@@ -193,7 +199,7 @@ def _number(row: Prediction) -> int:
 
 
 def _weight(slices: list[Prediction]) -> tuple[int, float]:
-    return len(slices), sum(one.confidence or 0 for one in slices)
+    return len(slices), sum(row.confidence or 0 for row in slices)
 
 
 def _median(values: Iterable[float | None]) -> float | None:

@@ -5,9 +5,13 @@ from retifuse.tasks import Task
 
 
 def describe_model(manifest: Manifest) -> dict[str, str]:
-    origin, fit, (main, *further) = manifest.provenance, manifest.calibration, manifest.tasks
+    provenance, calibration, (main, *further) = (
+        manifest.provenance,
+        manifest.calibration,
+        manifest.tasks,
+    )
     height, width, _ = manifest.preprocessing.shape
-    folds = origin.recipe.get("split", {}).get("folds")
+    folds = provenance.recipe.get("split", {}).get("folds")
     facts = {
         "Recipe": manifest.name,
         "Classes": ", ".join(main.classes),
@@ -15,39 +19,41 @@ def describe_model(manifest: Manifest) -> dict[str, str]:
         **{f"Task {task.name}": _further_task(task) for task in further},
         "Input": f"{manifest.preprocessing.modality}, {width} x {height} pixels",
         "Streams": ", ".join(manifest.streams),
-        "Pretrained weights": "; ".join(f"{k}: {v}" for k, v in origin.backbone_files.items()),
+        "Pretrained weights": "; ".join(f"{k}: {v}" for k, v in provenance.backbone_files.items()),
         "Ensemble": f"the mean of {folds} networks, one from each fold" if folds else "",
         "Parameters": f"{manifest.parameters:,}",
         "Runs in": f"{'int8' if manifest.int8.used else 'float32'}: {manifest.int8.reason}",
-        "Trained on": ", ".join(f"{n} {name}" for name, n in origin.training_images.items()),
-        "Started from": origin.started_from,
+        "Trained on": ", ".join(f"{n} {name}" for name, n in provenance.training_images.items()),
+        "Started from": provenance.started_from,
         "Calibration": "none; `retifuse calibrate` adds it",
     }
-    if fit.aims:
+    if calibration.aims:
         limits = main.thresholds
-        facts["Calibration"] = f"temperature {main.temperature:.2f}, from {fit.images} images"
+        facts["Calibration"] = (
+            f"temperature {main.temperature:.2f}, from {calibration.images} images"
+        )
         facts["Uncertain"] = (
-            f"below p = {limits.confidence:.2f}, for {fit.aims.error_rate:.0%} errors"
+            f"below p = {limits.confidence:.2f}, for {calibration.aims.error_rate:.0%} errors"
         )
         if main.has_referral_cutoff:
-            aim = f"{fit.aims.sensitivity:.0%} sensitivity"
-            facts["Referable"] = f"from p = {limits.referable:.2g}, for {aim}"
+            target = f"{calibration.aims.sensitivity:.0%} sensitivity"
+            facts["Referable"] = f"from p = {limits.referable:.2g}, for {target}"
     facts |= describe_outcomes(manifest) | {
         "Checks": ", ".join(manifest.checks),
-        "Notes": " ".join(fit.notes),
-        "Terms": " ".join(origin.terms),
-        "Made with": ", ".join(f"{name} {number}" for name, number in origin.versions.items()),
+        "Notes": " ".join(calibration.notes),
+        "Terms": " ".join(provenance.terms),
+        "Made with": ", ".join(f"{name} {number}" for name, number in provenance.versions.items()),
         "Format": str(manifest.format_version),
     }
     return {title: text for title, text in facts.items() if text}
 
 
 def describe_outcomes(manifest: Manifest) -> dict[str, str]:
-    """What the last calibration changed for its own images."""
-    fit = manifest.calibration
-    stages = {"Before calibration": fit.before, "After calibration": fit.after}
+    """Describe the results on the calibration images before and after the last calibration."""
+    calibration = manifest.calibration
+    stages = {"Before calibration": calibration.before, "After calibration": calibration.after}
     is_screening = any(task.is_screening for task in manifest.tasks)
-    return {title: _outcomes(one, is_screening) for title, one in stages.items() if one}
+    return {title: _outcomes(counts, is_screening) for title, counts in stages.items() if counts}
 
 
 def _outcomes(counts: Outcomes, is_screening: bool) -> str:
@@ -66,7 +72,7 @@ def _further_task(task: Task) -> str:
 
 def _action_rule(task: Task) -> str:
     if not task.is_screening:
-        return "none, as no class is known to be normal; --classes and --refer-from say which"
+        return "none, as no class is known to be normal; set one with --classes and --refer-from"
     finding = task.name if task.kind == "binary" else " or ".join(task.referred)
     limits = task.thresholds
     return f"refer {finding} from p = {limits.referable:.2g}; clear below p = {limits.clear:.2g}"

@@ -1,4 +1,4 @@
-"""The model folder: finding it, its files, and whether they are whole."""
+"""The model folder: finding it, reading its manifest and checking its files."""
 
 import hashlib
 import json
@@ -33,12 +33,12 @@ _BINARIES = (ONNX_FILE, INT8_FILE, WEIGHTS_FILE, CLASSES_FILE, GATE_FILE, KIND_F
 
 
 def info(model: StrPath) -> Manifest:
-    """What a model is, without loading its network. A damaged file in its folder is an error."""
+    """Return a model's manifest without loading its network. A damaged file raises an error."""
     folder = find_model_folder(model)
     manifest = read_manifest(folder)
     for name in manifest.checksums.keys() & _BINARIES:
         path = folder / name
-        if not path.exists() and name != WEIGHTS_FILE:  # most models predict without those
+        if not path.exists() and name != WEIGHTS_FILE:  # prediction does not need them
             raise RetifuseError(f"{path} is missing. {COPY_AGAIN}")
         if path.exists() and _checksum(path) != manifest.checksums[name]:
             raise RetifuseError(f"{path} is damaged, or belongs to another model. {COPY_AGAIN}")
@@ -46,7 +46,7 @@ def info(model: StrPath) -> Manifest:
 
 
 def find_model_folder(model: StrPath) -> Path:
-    """The model folder, given itself, its run, or a starter's name. Your own folder comes first."""
+    """Resolve a model folder, a run or a starter's name. A folder of that name comes first."""
     path = Path(model)
     for folder in (path, path / MODEL_FOLDER):
         if (folder / MANIFEST_FILE).is_file():
@@ -84,14 +84,14 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Call it last: it vouches for the other files as they now are."""
+    """Write the manifest. Call this last, because it stores checksums of the other files."""
     checksums = {name: _checksum(folder / name) for name in _BINARIES if (folder / name).exists()}
     current = {"format_version": FORMAT_VERSION, "checksums": checksums}
     write_json(folder / MANIFEST_FILE, manifest.model_dump(mode="json") | current)
 
 
 def model_digest(folder: Path) -> str:
-    """Changes with any new training or calibration."""
+    """Return a short hash of the manifest, which changes with each training or calibration."""
     return hashlib.sha256((folder / MANIFEST_FILE).read_bytes()).hexdigest()[:12]
 
 

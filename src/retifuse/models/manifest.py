@@ -10,21 +10,22 @@ from retifuse.tasks import Task, Thresholds
 
 FORMAT_VERSION = 4
 
-# A picture must be of the modality (or like the model's own images), gradable, and like a class.
+# kind: the picture is of the model's modality. own: or else it is like the calibration images.
+# quality: it is gradable. classes: its embedding is in distribution.
 Check = Literal["kind", "own", "quality", "classes"]
 
 
 class TrustSettings(Settings):
-    """What the thresholds are set for."""
+    """The targets that the thresholds are fitted to."""
 
     missed_share: float = Field(default=0.05, gt=0, lt=1)  # of the cases to refer, those cleared
     error_rate: float = Field(default=0.05, gt=0, lt=1)  # among `ok` answers
-    sensitivity: float = Field(default=0.9, gt=0, lt=1)  # of `referable`
+    sensitivity: float = Field(default=0.9, gt=0, lt=1)  # of the column `referable`
     gate: bool = True
 
 
 class Outcomes(Settings):
-    """What a model did with its calibration images."""
+    """Counts of a model's results on its calibration images."""
 
     to_refer: int
     missed: int
@@ -35,7 +36,7 @@ class Outcomes(Settings):
 
 class Calibration(Settings):
     temperature: float = Field(default=1.0, gt=0)  # the main task's, for those who run the ONNX
-    aims: TrustSettings | None = None  # None where nothing was fitted
+    aims: TrustSettings | None = None  # the targets; None if nothing was fitted
     images: int = 0
     before: Outcomes | None = None
     after: Outcomes | None = None
@@ -54,7 +55,7 @@ class Provenance(Settings):
     class_map: dict[str, str] = Field(default_factory=dict)  # applied to the training labels
     backbone_licences: dict[str, str]
     backbone_files: dict[str, str] = Field(default_factory=dict)  # the user's own: name and digest
-    started_from: str = ""  # the recipe of the model that training went on from
+    started_from: str = ""  # the recipe of the model that was fine-tuned
     terms: tuple[str, ...] = ()  # from the data behind the input check or an earlier model
     precision: str
     versions: dict[str, str]

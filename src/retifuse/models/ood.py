@@ -15,12 +15,12 @@ Features = NDArray[np.float32]
 
 _STORED_NAMES = {"threshold": "reach"}
 _MOST_AXES = 48
-_IMAGES_PER_AXIS = 8  # so that the axes describe the group, and no single image
+_IMAGES_PER_AXIS = 8  # so that the axes describe the population, not single images
 
 
 @dataclass(frozen=True, kw_only=True)
 class MahalanobisDetector:
-    """A Gaussian around each centre, with shared main axes and one spread across all others."""
+    """A Gaussian for each class, with shared principal axes and one variance for the rest."""
 
     scale: Features  # of each feature
     centres: Features
@@ -44,7 +44,7 @@ class MahalanobisDetector:
         return cls(scale=scale, centres=centres, axes=axes[:count], spreads=spreads)
 
     def distance(self, features: Features) -> Features:
-        """Mahalanobis, to the nearest centre, for each feature: about 1 for a typical member."""
+        """Return the distance to the nearest centre, scaled to about 1 for a typical image."""
         offsets = (features / self.scale)[:, np.newaxis] - self.centres
         along = (offsets @ self.axes.T) ** 2
         across = np.maximum(0, (offsets**2).sum(axis=2) - along.sum(axis=2))
@@ -52,7 +52,7 @@ class MahalanobisDetector:
         return np.asarray(np.sqrt(squares.min(axis=1) / len(self.scale)))
 
     def score(self, features: Features) -> float:
-        """Of one picture. Above 1, it is out of distribution."""
+        """Return one picture's score. Above 1, it is out of distribution."""
         return float(self.distance(features[np.newaxis])[0] / self.threshold)
 
     def save(self, path: Path) -> None:
@@ -64,5 +64,8 @@ class MahalanobisDetector:
     def load(cls, path: Path) -> Self:
         with readable(path, COPY_AGAIN), np.load(path, allow_pickle=False) as file:
             return cls(
-                **{one.name: file[_STORED_NAMES.get(one.name, one.name)] for one in fields(cls)}
+                **{
+                    field.name: file[_STORED_NAMES.get(field.name, field.name)]
+                    for field in fields(cls)
+                }
             )

@@ -19,16 +19,17 @@ _SUFFIX = ".seen.npz"
 
 
 def record_path(model_folder: Path, digest: str = "") -> Path:
-    """Beside the folder, which itself holds nothing about any patient.
+    """Return where the model's seen images are recorded.
 
-    With the model's digest in its name, it still belongs to that model when folders are renamed.
+    The record is beside the folder, so that the folder holds no patient data. With the model's
+    digest in its name, it is still found after the folder is renamed.
     """
     folder = model_folder.resolve()
     return folder.with_name(".".join(filter(None, [folder.name, digest])) + _SUFFIX)
 
 
 class Overlaps(NamedTuple):
-    image: Mask  # it, or a copy
+    image: Mask  # the image, or a copy of it, is known
     patient: Mask
 
     def __or__(self, other: "Overlaps") -> "Overlaps":
@@ -51,7 +52,7 @@ class TrainingProvenance:
         return cls(SplitRecord.load(folder.parent) if is_in_run else None, further)
 
     def all_images(self) -> SeenImages:
-        """All of it, for a model that is made from this one."""
+        """Return all recorded images, for a model that is derived from this one."""
         seen, split_record = self.further, self.split_record
         if not split_record:
             return seen
@@ -62,22 +63,22 @@ class TrainingProvenance:
         return seen
 
     def look_up(self, images: ImageHashes, patients: Sequence[str]) -> tuple[Overlaps, Overlaps]:
-        """What was trained on, and what served for validation or calibration."""
+        """Return the overlaps with the training images, and with validation or calibration."""
         ids = np.array(patients, str)
         found = []
         for trained in (True, False):
             part = self.further.part(trained=trained)
             same = part.contains(images)
-            # A starter's record has no ids, but these images bring their own.
+            # A starter's record has no patient ids, so those of the matching images are used.
             found.append(Overlaps(same, _among(ids, np.r_[part.patients, ids[same]])))
         if split_record := self.split_record:
             copies = copy_groups(ImageHashes.joined([images, split_record.hashes]))
-            own, runs = np.split(copies, [len(ids)])
+            of_images, of_run = np.split(copies, [len(ids)])
             for at, rows in enumerate(
                 (split_record.splits == "train", split_record.splits == "val")
             ):
                 found[at] |= Overlaps(
-                    np.isin(own, runs[rows]), _among(ids, split_record.patients[rows])
+                    np.isin(of_images, of_run[rows]), _among(ids, split_record.patients[rows])
                 )
         return found[0], found[1]
 

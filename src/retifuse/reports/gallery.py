@@ -26,7 +26,7 @@ class Illustration:
 
 
 def picture_of(case: Case, modality: Modality, *, show_ids: bool) -> Pixels | None:
-    """None where the file can no longer be used."""
+    """Return the case's picture, redacted unless `show_ids`, or None if it cannot be read."""
     with suppress(RetifuseError):
         frame = _middle_frame(case)
         return frame if show_ids else at_most(retina_only(frame, modality), _SIDE)
@@ -36,7 +36,7 @@ def picture_of(case: Case, modality: Modality, *, show_ids: bool) -> Pixels | No
 def preprocessing_stages(
     cases: Sequence[Case], settings: Preprocessing, *, show_ids: bool
 ) -> list[Illustration]:
-    """Of the first case that passes them all."""
+    """Illustrate each preprocessing step, on the first case that passes them all."""
     for case in cases:
         if (shown := picture_of(case, settings.modality, show_ids=show_ids)) is None:
             continue

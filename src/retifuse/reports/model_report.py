@@ -38,7 +38,7 @@ class ModelReport(Report):
         main, sources = scored.tasks[0], dict.fromkeys(row.case.source for row in scored.rows)
         # A picture without a label may be no retina at all, but a letter or a screen.
         retinas = [row.case for row in scored.rows if row.label]
-        own = {
+        defaults = {
             "manifest": self.manifest,
             "facts": self.facts,
             "metrics": metrics,
@@ -50,27 +50,30 @@ class ModelReport(Report):
             "stages": preprocessing_stages(retinas[:20], settings, show_ids=self.show_ids),
             "show_ids": self.show_ids,
         }
-        self.render(template, findings, **own | content)
+        self.render(template, findings, **defaults | content)
 
     def _add_figures(self, metrics: Mapping[str, Any]) -> None:
         from retifuse.reports import plots  # Matplotlib is slow to import
 
         for number, task in enumerate(classification_tasks(self.scored.tasks), 1):
-            own, end = metrics["tasks"][task.name], f"-{number}" if number > 1 else ""
-            curves = {"The model": own.get("decision_curve", [])}
-            matrix = own["classes"], own["confusion_matrix"]
+            figures, suffix = metrics["tasks"][task.name], f"-{number}" if number > 1 else ""
+            curves = {"The model": figures.get("decision_curve", [])}
+            matrix = figures["classes"], figures["confusion_matrix"]
             self.add_figure(
-                f"confusion{end}", plots.confusion_matrix(*matrix) if own["reliability"] else None
+                f"confusion{suffix}",
+                plots.confusion_matrix(*matrix) if figures["reliability"] else None,
             )
-            self.add_figure(f"roc{end}", plots.roc_curves(self.scored.scorer(task)))
-            self.add_figure(f"risk{end}", plots.calibration_curve(own.get("calibration_curve", [])))
-            self.add_figure(f"decision{end}", plots.decision_curves(curves))
+            self.add_figure(f"roc{suffix}", plots.roc_curves(self.scored.scorer(task)))
+            self.add_figure(
+                f"risk{suffix}", plots.calibration_curve(figures.get("calibration_curve", []))
+            )
+            self.add_figure(f"decision{suffix}", plots.decision_curves(curves))
         self.add_figure("calibration", plots.reliability(metrics["reliability"]))
         self.add_figure("coverage", plots.coverage(metrics))
         self.add_figure("flow", plots.flow_diagram(metrics) if "flow" in metrics else None)
 
     def _mistakes(self) -> Iterator[Illustration]:
-        """A file's name often holds its patient's id, so the row's number stands for it."""
+        """Yield the worst errors. They are named by row, as a file name may hold a patient id."""
         rows, modality = self.scored.rows, self.manifest.preprocessing.modality
         is_missed = is_cleared(rows) & screening_truth(rows, self.scored.tasks)[0]
         wrong = [
@@ -87,7 +90,7 @@ class ModelReport(Report):
                 yield Illustration(pixels, f"{name}: {self._truth(row)}, called {answer}")
 
     def _truth(self, row: Prediction) -> str:
-        """Its main label, and each further task for which it needs referral."""
+        """Return the true main label, with each further task for which it needs referral."""
         further = [
             t.name for t in self.scored.tasks[1:] if row.case.targets.get(t.name) in t.referred
         ]

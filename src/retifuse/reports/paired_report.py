@@ -15,17 +15,15 @@ def write_paired_report(
     scored: Mapping[str, ScoredRows],
     differences: Sequence[Mapping[str, Any]],
 ) -> list[str]:
-    """Each mapping is by the models' names. Returns the files for which there was no content."""
+    """Write the report from mappings by model name. Return the files that had no content."""
     from retifuse.reports import plots  # Matplotlib is slow to import
 
-    report, scorers = (
-        Report(folder),
-        {name: own.scorer(own.tasks[0]) for name, own in scored.items()},
-    )
+    report = Report(folder)
+    scorers = {name: model.scorer(model.tasks[0]) for name, model in scored.items()}
     rows = [{**row, "title": difference_title(row["metric"])} for row in differences]
     report.add_figure("differences", plots.differences(rows))
     report.add_figure("roc", plots.referral_roc_curves(scorers))
-    curves = {name: own.get("decision_curve", []) for name, own in metrics.items()}
+    curves = {name: figures.get("decision_curve", []) for name, figures in metrics.items()}
     report.add_figure("decision", plots.decision_curves(curves))
     report.add_figure("flow", plots.flow_diagram(next(iter(metrics.values())), with_labels=False))
     report.render(
@@ -44,16 +42,16 @@ def _notes(
 ) -> Iterator[str]:
     yield from (f"{name}: {note}" for name in metrics for note in metrics[name]["notes"])
     (first, reference), *others = scored.items()
-    for name, own in others:
-        mains = [(one.tasks[0].classes, one.tasks[0].referred) for one in (own, reference)]
+    for name, model in others:
+        mains = [(side.tasks[0].classes, side.tasks[0].referred) for side in (model, reference)]
         if mains[0] != mains[1]:
             yield (
                 f"{name} and {first} differ in their classes, or in which they refer. Only their "
                 f"actions are compared, by the truth of {first}. --map can merge classes."
             )
         further = [
-            {task.name for task in one.tasks[1:] if task.is_screening and any(one.truth(task))}
-            for one in (own, reference)
+            {task.name for task in side.tasks[1:] if task.is_screening and any(side.truth(task))}
+            for side in (model, reference)
         ]
         if unshared := sorted(further[0] ^ further[1]):
             yield (

@@ -20,32 +20,34 @@ _DASHES = ("-", (0, (5, 2)), (0, (1, 1)), (0, (6, 1.5, 1, 1.5)), (0, (2, 2)))
 _MARKERS = "os^Dvx"
 _LEFT_OUT = {
     "other_splits": "in another split",
-    "left_out": "ungradable, mapped away or without a truth",
+    "left_out": "ungradable, removed or without a true label",
     "set_aside": "set aside: unreadable, leaking or surplus",
     "excluded": "overlap with training or calibration",
 }
 
 
 def roc_curves(scorer: Scorer) -> Figure | None:
-    """Each class against the rest, and referable disease; None if the truth has only one class."""
+    """Plot each class against the rest, and referable disease. One true class gives None."""
     if scorer.task.kind == "binary":
         return referral_roc_curves({scorer.task.name: scorer})
-    return _roc({key.of_class or "Referable": one for key, one in scorer.rankings.items()})
+    return _roc({key.of_class or "Referable": ranks for key, ranks in scorer.rankings.items()})
 
 
 def referral_roc_curves(scorers: Mapping[str, Scorer]) -> Figure | None:
-    return _roc({name: ranking(one.risks, one.is_sick) for name, one in scorers.items()})
+    return _roc({name: ranking(scorer.risks, scorer.is_sick) for name, scorer in scorers.items()})
 
 
 def _roc(rankings: Mapping[str, Ranking]) -> Figure | None:
     drawn = {
-        name: one for name, one in rankings.items() if 0 < one.is_positive.sum() < len(one.ranks)
+        name: curve
+        for name, curve in rankings.items()
+        if 0 < curve.is_positive.sum() < len(curve.ranks)
     }
     if not drawn:
         return None
     figure, axes = _square()
-    for at, (name, one) in enumerate(drawn.items()):
-        counts = one.counts(np.ones(len(one.ranks)))
+    for at, (name, curve) in enumerate(drawn.items()):
+        counts = curve.counts(np.ones(len(curve.ranks)))
         true, false = (np.r_[0, side[::-1].cumsum()] / side.sum() for side in counts)
         axes.plot(false, true, label=name, **_style(at))
     _diagonal(axes)
@@ -57,14 +59,14 @@ def confusion_matrix(classes: Sequence[str], counts: Sequence[Sequence[int]]) ->
     figure, axes = _square(max(1, len(classes) / 8))
     matrix, names = np.array(counts), [literal(name, 18) for name in classes]
     shares = matrix / np.maximum(1, matrix.sum(axis=1, keepdims=True))
-    places = np.arange(len(classes))
-    axes.pcolormesh(places, places, shares, cmap="Blues", vmin=0, vmax=1)
+    ticks = np.arange(len(classes))
+    axes.pcolormesh(ticks, ticks, shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(matrix):
         colour = "white" if shares[row, column] > 0.55 else "black"
         axes.text(column, row, str(count), ha="center", va="center", color=colour)
-    slant = 90 if any("\n" in name for name in names) else 30
-    axes.set_xticks(places, names, rotation=slant, ha="center" if slant == 90 else "right")
-    axes.set_yticks(places, names)
+    rotation = 90 if any("\n" in name for name in names) else 30
+    axes.set_xticks(ticks, names, rotation=rotation, ha="center" if rotation == 90 else "right")
+    axes.set_yticks(ticks, names)
     axes.set(xlabel="Predicted", ylabel="Truth", aspect="equal")
     axes.invert_yaxis()
     return figure
@@ -79,7 +81,7 @@ def reliability(bands: Points) -> Figure | None:
 
 
 def calibration_curve(bins: Points) -> Figure | None:
-    points = [(one["risk"], one["observed"], one["low"], one["high"]) for one in bins]
+    points = [(point["risk"], point["observed"], point["low"], point["high"]) for point in bins]
     return _against_the_diagonal(points, "Stated risk", "Share that needs referral")
 
 
@@ -96,7 +98,7 @@ def _against_the_diagonal(points: Sequence[Sequence[float]], x: str, y: str) -> 
 
 
 def decision_curves(curves: Mapping[str, Points]) -> Figure | None:
-    """For one model, the net benefit of its action is drawn too."""
+    """Plot net benefits. For a single model, that of its action is drawn too."""
     if not (drawn := {name: points for name, points in curves.items() if points}):
         return None
     figure, axes = _square()
@@ -119,7 +121,7 @@ def coverage(metrics: Mapping[str, Any]) -> Figure | None:
         return None
     figure, axes = _square()
     shares, accuracies = ([point[key] for point in points] for key in ("coverage", "accuracy"))
-    axes.plot(shares, accuracies, label="The surest answers")
+    axes.plot(shares, accuracies, label="Most confident answers")
     if metrics["ok_accuracy"] is not None:
         share = metrics["n_ok"] / metrics["n_labelled"]
         axes.plot(share, metrics["ok_accuracy"], "o", label="The ok answers")
@@ -129,7 +131,7 @@ def coverage(metrics: Mapping[str, Any]) -> Figure | None:
 
 
 def differences(rows: Sequence[Mapping[str, Any]]) -> Figure | None:
-    """A forest plot, with a marker for each model."""
+    """Draw a forest plot, with a marker for each model."""
     if not rows:
         return None
     titles, models = (list(dict.fromkeys(row[key] for row in rows)) for key in ("title", "model"))
@@ -138,11 +140,15 @@ def differences(rows: Sequence[Mapping[str, Any]]) -> Figure | None:
     axes = figure.subplots()
     axes.axvline(0, color="grey", linewidth=0.8)
     for at, model in enumerate(models):
-        own, shift = [row for row in rows if row["model"] == model], at - (len(models) - 1) / 2
-        places = [titles.index(row["title"]) + 0.7 * shift / len(models) for row in own]
-        gaps, low, high = ([row[key] for row in own] for key in ("difference", "low", "high"))
-        axes.hlines(places, low, high, color=f"C{at}")
-        axes.plot(gaps, places, _style(at)["marker"], color=f"C{at}", markersize=4.5, label=model)
+        of_model, shift = [row for row in rows if row["model"] == model], at - (len(models) - 1) / 2
+        heights = [titles.index(row["title"]) + 0.7 * shift / len(models) for row in of_model]
+        values, low, high = (
+            [row[key] for row in of_model] for key in ("difference", "low", "high")
+        )
+        axes.hlines(heights, low, high, color=f"C{at}")
+        axes.plot(
+            values, heights, _style(at)["marker"], color=f"C{at}", markersize=4.5, label=model
+        )
     axes.set_yticks(range(len(titles)), [literal(title, 50) for title in titles], fontsize=9)
     axes.set_xlabel(literal(f"Difference from {rows[0]['reference']}", 60))
     axes.set_ylim(len(titles) - 0.5, -0.5)
@@ -150,7 +156,7 @@ def differences(rows: Sequence[Mapping[str, Any]]) -> Figure | None:
 
 
 def flow_diagram(metrics: Mapping[str, Any], *, with_labels: bool = True) -> Figure:
-    """From the images given to those with a label. What drops out stands at the side."""
+    """Draw the flow from the given images to those with a label, with exclusions at the side."""
     steps = _flow_steps(metrics, with_labels)
     figure = Figure(figsize=(7.4, 1.1 * len(steps) - 0.3))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, 1), ylim=(len(steps) - 0.65, -0.25))
@@ -171,7 +177,7 @@ def flow_diagram(metrics: Mapping[str, Any], *, with_labels: bool = True) -> Fig
 
 
 def _flow_steps(metrics: Mapping[str, Any], with_labels: bool) -> list[tuple[str, dict[str, int]]]:
-    """The text of each box, and the counts of what drops out after it."""
+    """Return the text of each box, and the counts of the images excluded after it."""
     flow, n, unit = metrics["flow"], metrics["n"], f"{metrics.get('by', 'image')}s"
     patients = f" ({metrics['n_patients']} known patients)" * bool(metrics["n_patients"])
     steps = [
@@ -218,7 +224,7 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
 
 
 def literal(text: str, width: int = 24) -> str:
-    """Users' text, wrapped, which Matplotlib must not read as a formula."""
+    """Wrap a user's text, and escape it so that Matplotlib does not read it as a formula."""
     return textwrap.fill(text, width, max_lines=3, placeholder="…").replace("$", r"\$")
 
 
@@ -242,17 +248,17 @@ def _diagonal(axes: Axes) -> None:
 
 
 def _with_legend(figure: Figure, axes: Axes) -> Figure:
-    """The figure grows by the legend's height. Matplotlib would skip a name such as `_a`."""
-    lines = [one for one in axes.lines if not str(one.get_label()).startswith("_child")]
+    """Add a legend below the axes. Names are passed in, as Matplotlib would skip `_a`."""
+    lines = [line for line in axes.lines if not str(line.get_label()).startswith("_child")]
     names = [literal(str(line.get_label()), 18) for line in lines]
-    across = 3 if max(map(len, names)) < 10 else 2
-    rows = -(-len(names) // across) * (1 + max(name.count("\n") for name in names))
+    columns = 3 if max(map(len, names)) < 10 else 2
+    rows = -(-len(names) // columns) * (1 + max(name.count("\n") for name in names))
     figure.set_figheight(figure.get_figheight() + 0.2 * rows)
     figure.legend(
         lines,
         names,
         loc="outside lower center",
-        ncols=across,
+        ncols=columns,
         frameon=False,
         fontsize=9,
         handlelength=3,

@@ -36,7 +36,7 @@ class Report:
             self.omitted.append(file)
             return
         path = self.folder / file
-        with replacing(path) as scratch, warnings.catch_warnings(action="ignore"):  # of glyphs
+        with replacing(path) as scratch, warnings.catch_warnings(action="ignore"):  # missing glyphs
             figure.savefig(scratch, format="svg", metadata={"Date": None})
         self._figures[name] = data_url("image/svg+xml", path.read_bytes())
 
@@ -48,7 +48,7 @@ class Report:
             self.omitted.append(file)
 
     def render(self, template: str, findings: Findings, **content: object) -> None:
-        """Of the audit's findings only shortcuts are quoted: the others name patients."""
+        """Write the page. It quotes only the audit's shortcuts: other findings name patients."""
         environment = Environment(
             loader=PackageLoader("retifuse.reports"), autoescape=True, undefined=StrictUndefined
         )
@@ -57,7 +57,7 @@ class Report:
         page = environment.get_template(template).render(
             figures=self._figures,
             findings=Counter(finding["kind"] for finding in findings),
-            shortcuts=[one["message"] for one in findings if one["kind"] == "shortcut"],
+            shortcuts=[finding["message"] for finding in findings if finding["kind"] == "shortcut"],
             wording=wording,
             headlines=wording.headlines,
             today=date.today().isoformat(),

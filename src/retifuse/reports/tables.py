@@ -11,17 +11,17 @@ Metrics = Mapping[str, Any]
 
 
 def metric_tables(metrics: Metrics) -> dict[str, Rows]:
-    """By the names that they have in a report's `tables/`. Some may be empty."""
+    """Return the tables by their names in a report's `tables/` folder. Some may be empty."""
     referrals = metrics["screening"]
     return {
         "metrics": _figures(metrics, metrics["intervals"], HEADLINES),
         "per_class": _by_class(metrics, CLASS_METRICS),
         "tasks": _by_task(metrics),
         "actions": [
-            {"task": name, "truth": truth, "n": own["n"], **own["actions"]} | row
+            {"task": name, "truth": truth, "n": counts["n"], **counts["actions"]} | row
             for name, task in metrics["tasks"].items()
-            for truth, own in task.get("actions_by_truth", {}).items()
-            for row in _figures(own, own["intervals"], ["cleared_share"])
+            for truth, counts in task.get("actions_by_truth", {}).items()
+            for row in _figures(counts, counts["intervals"], ["cleared_share"])
         ],
         "screening": _figures(referrals, referrals["intervals"], SCREENING) if referrals else [],
         "confusion": confusion_rows(metrics["classes"], metrics["confusion_matrix"]),
@@ -63,18 +63,18 @@ def _groups(metrics: Metrics) -> list[tuple[dict[str, str], Metrics]]:
 
 def _curves(metrics: Metrics, key: str) -> Rows:
     tasks = metrics["tasks"].items()
-    return [{"task": name} | point for name, own in tasks for point in own.get(key, [])]
+    return [{"task": name} | point for name, figures in tasks for point in figures.get(key, [])]
 
 
 def _by_task(metrics: Metrics) -> Rows:
-    """Nothing for a model with one task, whose figures are the model's."""
+    """Return each task's rows, or none for a model with only one task."""
     rows = []
-    for name, own in metrics["tasks"].items() if len(metrics["tasks"]) > 1 else ():
-        if own["kind"] == "segmentation":
-            figures = _by_class(own, PIXELS)
+    for name, task in metrics["tasks"].items() if len(metrics["tasks"]) > 1 else ():
+        if task["kind"] == "segmentation":
+            figures = _by_class(task, PIXELS)
         else:
-            whole = {"class": "", "n": own["n"]}
-            figures = [whole | row for row in _figures(own, own["intervals"], HEADLINES)]
+            whole = {"class": "", "n": task["n"]}
+            figures = [whole | row for row in _figures(task, task["intervals"], HEADLINES)]
         rows += [{"task": name} | row for row in figures if row["n"]]
     return rows
 

@@ -50,7 +50,7 @@ SHORT_TITLES = (
         "normal_cleared_share": "Cleared share, no finding",
     }
 )
-_SAID_BY_OTHERS = ("balanced_accuracy", "macro_f1", "macro_auc")  # for a binary task
+_REDUNDANT_IF_BINARY = ("balanced_accuracy", "macro_f1", "macro_auc")
 
 
 def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
@@ -65,15 +65,15 @@ def p_value(p: float) -> str:
 
 
 def headlines(metrics: Mapping[str, Any], titles: Mapping[str, str] = HEADLINES) -> dict[str, str]:
-    """Of a model or of one task: each figure that applies to it, with its interval."""
-    hidden = {*_SAID_BY_OTHERS} if "auc" in metrics else set()
+    """Return each metric that applies to a model or task, formatted with its interval."""
+    hidden = {*_REDUNDANT_IF_BINARY} if "auc" in metrics else set()
     if "n_others" in metrics and not metrics["n_to_refer"] + metrics["n_others"]:
         hidden |= {*CLEARING}
     if "n_others" in metrics and metrics.get("n_normal") == metrics["n_others"]:
         hidden.add("normal_cleared_share")
     if "confusion_matrix" in metrics and metrics["accuracy"] is None:
         hidden |= {*LABELS, *CALIBRATION}
-    if "kind" in metrics:  # `ok` is said of the main task's label
+    if "kind" in metrics:  # `ok` applies only to the main task's label
         hidden.add("ok_accuracy")
     return {
         title: with_interval(metrics[key], metrics["intervals"][key])
@@ -86,14 +86,14 @@ def difference_title(metric: str) -> str:
     """`tasks.dme.auc` becomes `dme: ROC AUC`."""
     rest, _, key = metric.rpartition(".")
     task, _, of_class = f".{rest}".partition(".per_class.")
-    lead = f"{task.removeprefix('.tasks.')}: " if task.startswith(".tasks.") else ""
-    return lead + SHORT_TITLES[key] + f" of {of_class}" * bool(of_class)
+    prefix = f"{task.removeprefix('.tasks.')}: " if task.startswith(".tasks.") else ""
+    return prefix + SHORT_TITLES[key] + f" of {of_class}" * bool(of_class)
 
 
 def difference_rows(differences: Sequence[Mapping[str, Any]]) -> list[dict[str, object]]:
     return [
         {
-            "models": f"{row['model']} less {row['reference']}",
+            "models": f"{row['model']} minus {row['reference']}",
             "metric": difference_title(row["metric"]),
             "n": row["n"],
             "difference": with_interval(row["difference"], [row["low"], row["high"]]),
@@ -108,7 +108,9 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
     unit = f"{metrics.get('by', 'image')}s"
     n, sentences = metrics["n"], [*_about_clearing(metrics, unit), *_about_further_tasks(metrics)]
     if metrics.get("n_seen_in_training"):
-        sentences.append("It was trained on some of these images or patients, so this is no test.")
+        sentences.append(
+            "It was trained on some of these images or patients, so this is not a test."
+        )
     if not metrics["n_labelled"]:
         return [*sentences, f"None of the {n} {unit} got a label."]
     if metrics["accuracy"] is None:
@@ -131,29 +133,29 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
         sentences.append(f"Its weakest class is {weakest}, with {found} of {scores['n']} found.")
     sentences.append(_about_calibration(metrics))
     if few := _rare_classes(metrics):
-        sentences.append(f"With under {_FEW} {unit}, the figures for {', '.join(few)} are rough.")
+        sentences.append(
+            f"With under {_FEW} {unit}, the figures for {', '.join(few)} are imprecise."
+        )
     return sentences
 
 
 def paired_verdict(
     models: Mapping[str, Mapping[str, Any]], differences: Sequence[Mapping[str, Any]]
 ) -> list[str]:
-    """It speaks of the two shares and of one AUC, whatever the other differences may be."""
+    """Describe the differences in the missed share, the cleared share and one AUC."""
     first, *others = models
     n, unit = models[first]["n"], models[first]["by"]
     sentences = [f"Each model was scored on the same {n} {unit}s."]
-    if any(own["n_seen_in_training"] for own in models.values()):
-        sentences.append("A model was trained on some of them, so this is no test.")
+    if any(metrics["n_seen_in_training"] for metrics in models.values()):
+        sentences.append("A model was trained on some of them, so this is not a test.")
     for name in others:
         rows = {row["metric"]: row for row in differences if row["model"] == name}
         aucs = [key for key in ("referable_auc", "auc", "macro_auc") if key in rows]
         for key in filter(rows.__contains__, ("missed_share", "cleared_share", *aucs[:1])):
-            row, is_clear = (
-                rows[key],
-                rows[key]["p"] < 0.05 and rows[key]["low"] * rows[key]["high"] > 0,
-            )
-            way = "higher" if row["difference"] > 0 else "lower"
-            finding = f"which is {way}" if is_clear else "with no clear difference"
+            row = rows[key]
+            is_significant = row["p"] < 0.05 and row["low"] * row["high"] > 0
+            direction = "higher" if row["difference"] > 0 else "lower"
+            finding = f"which is {direction}" if is_significant else "with no clear difference"
             p = p_value(row["p"]) if row["p"] < 0.001 else f"= {p_value(row['p'])}"
             sentences.append(
                 f"{SHORT_TITLES[key].replace(':', '')}: {row['reference_value']:.3f} for {first} "
@@ -162,7 +164,7 @@ def paired_verdict(
     if few := _rare_classes(models[first]):
         sentences.append(
             f"There are under {_FEW} {unit}s of {', '.join(few)}, so the intervals and p-values "
-            "that rest on those are rough."
+            "for them are imprecise."
         )
     return sentences
 
@@ -192,26 +194,26 @@ def _about_clearing(metrics: Mapping[str, Any], unit: str) -> list[str]:
 
 
 def _about_calibration(metrics: Mapping[str, Any]) -> str:
-    gap, bands = metrics["calibration_error"], metrics["reliability"]
-    points = f"{100 * gap:.1f} points on average"
-    if gap <= _WELL_CALIBRATED:
+    error, bands = metrics["calibration_error"], metrics["reliability"]
+    points = f"{100 * error:.1f} points on average"
+    if error <= _WELL_CALIBRATED:
         return f"Its stated confidence is close to how often it is right: off by {points}."
     if not (metrics["intervals"]["calibration_error"] or [0])[0]:
         return f"Its stated confidence is off by {points}, which chance alone could explain."
     excess = sum(band["n"] * (band["confidence"] - band["accuracy"]) for band in bands)
-    way = "high" if excess > 0 else "low"
-    return f"Its stated confidence is off by {points}, and mostly too {way}."
+    direction = "high" if excess > 0 else "low"
+    return f"Its stated confidence is off by {points}, and mostly too {direction}."
 
 
 def _about_further_tasks(metrics: Mapping[str, Any]) -> list[str]:
     sentences = []
-    for name, own in list(metrics["tasks"].items())[1:]:
-        if own["kind"] == "segmentation":
-            scored = [(k, v["aupr"]) for k, v in own["per_class"].items() if v["aupr"] is not None]
+    for name, task in list(metrics["tasks"].items())[1:]:
+        if task["kind"] == "segmentation":
+            scored = [(k, v["aupr"]) for k, v in task["per_class"].items() if v["aupr"] is not None]
             if areas := ", ".join(f"{area:.2f} for {lesion}" for lesion, area in scored):
                 sentences.append(f"Its pixel AUPR is {areas}.")
-        elif own["n_to_refer"]:
+        elif task["n_to_refer"]:
             sentences.append(
-                f"Of the {own['n_to_refer']} to refer for {name}, it clears {own['n_missed']}."
+                f"Of the {task['n_to_refer']} to refer for {name}, it clears {task['n_missed']}."
             )
     return sentences

@@ -1,4 +1,4 @@
-"""95 % intervals that respect how images cluster in patients."""
+"""95 % confidence intervals that account for several images of one patient."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -27,17 +27,19 @@ class Estimate(NamedTuple):
 
 
 def with_intervals(estimates: Mapping[str, Estimate]) -> dict[str, Any]:
-    """In the shape of `metrics.json`: the values, and their bounds under `intervals`."""
+    """Return the values, with their bounds under `intervals`, as in `metrics.json`."""
     values = {k: None if math.isnan(v.value) else float(v.value) for k, v in estimates.items()}
     bounds = {
-        name: None if math.isnan(one.low + one.high) else [float(one.low), float(one.high)]
-        for name, one in estimates.items()
+        name: None
+        if math.isnan(estimate.low + estimate.high)
+        else [float(estimate.low), float(estimate.high)]
+        for name, estimate in estimates.items()
     }
     return values | {"intervals": bounds}
 
 
 def estimate_all(scorer: Scorer, groups: Indices) -> dict[Key, Estimate]:
-    """Wilson's interval for every share, and a percentile bootstrap over groups for the rest."""
+    """Return each metric with an interval: Wilson's for a share, else a cluster bootstrap's."""
     values = scorer.score()
     rounds = bootstrap(scorer.score_rounds, groups) if len(groups) else {}
     estimates = {}
@@ -57,13 +59,13 @@ def estimate_all(scorer: Scorer, groups: Indices) -> dict[Key, Estimate]:
 
 
 def bootstrap(score: Callable[[Floats], Mapping[K, Floats]], groups: Indices) -> dict[K, Floats]:
-    """Each score in every round. The same groups always give the same rounds."""
+    """Return each score in every bootstrap round. The same groups give the same rounds."""
     blocks = list(map(score, _resampled_blocks(groups)))
     return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
 
 
 def resampled_weights(groups: Indices) -> Iterator[Floats]:
-    """For each round, how often each image's group was drawn."""
+    """Yield, for each round, how often each image's group was drawn."""
     for block in _resampled_blocks(groups):
         yield from block
 
@@ -84,15 +86,15 @@ def percentiles(rounds: Floats) -> Interval:
 
 
 def estimate_share(share: Share, groups: Indices) -> Estimate:
-    """Wilson's interval, for the number of independent images that these are worth.
+    """Return the share with Wilson's interval at the effective sample size.
 
-    That lies between the number of patients and the number of images.
+    That size lies between the number of patients and the number of images.
     """
     value, hits = float(share.value()), share.hits[share.among]
-    members, own = np.unique(groups[share.among], return_inverse=True)
+    members, patient = np.unique(groups[share.among], return_inverse=True)
     trials = float(len(members))
-    if min(len(np.unique(own[hits])), len(np.unique(own[~hits]))) >= _FEW_PATIENTS:
-        variance = np.sum(np.bincount(own, hits - value) ** 2) / len(hits) ** 2
+    if min(len(np.unique(patient[hits])), len(np.unique(patient[~hits]))) >= _FEW_PATIENTS:
+        variance = np.sum(np.bincount(patient, hits - value) ** 2) / len(hits) ** 2
         trials = min(len(hits), value * (1 - value) / max(variance, 1e-12))
     return Estimate(value, *wilson(value, trials))
 
@@ -107,9 +109,10 @@ def wilson(share: float, trials: float) -> Interval:
 
 
 def calibration_error_interval(scorer: Scorer, groups: Indices) -> Interval:
-    """Noise alone adds to the calibration error, so the lower bound takes away all that it can.
+    """Return an interval for the expected calibration error.
 
-    The noise is measured by the bootstrap, and by drawing outcomes from the stated confidence.
+    Noise alone inflates this error, so the lower bound subtracts the largest likely noise. The
+    noise is measured by the bootstrap, and by drawing outcomes from the stated confidence.
     """
     gaps, random = scorer.calibration_gaps(np.ones(len(groups))), np.random.default_rng(1)
 
@@ -119,15 +122,17 @@ def calibration_error_interval(scorer: Scorer, groups: Indices) -> Interval:
         return {"resampled": scorer.calibration_gaps(weights) - gaps, "drawn": drawn}
 
     noises, error = bootstrap(noise, groups).values(), np.abs(gaps).sum()
-    most = max(np.quantile(np.abs(one).sum(axis=1), 0.975) for one in noises)
-    spread = max((one @ np.sign(gaps)).std() for one in noises)
-    return (max(0, error - most), min(1, error + Z * spread)) if most else _UNDEFINED
+    largest_noise = max(np.quantile(np.abs(rounds).sum(axis=1), 0.975) for rounds in noises)
+    spread = max((rounds @ np.sign(gaps)).std() for rounds in noises)
+    return (
+        (max(0, error - largest_noise), min(1, error + Z * spread)) if largest_noise else _UNDEFINED
+    )
 
 
 def _without_resampling(
     key: Key, values: Mapping[Key, float], scorer: Scorer, groups: Indices
 ) -> Interval:
-    """For a figure on which every resample agrees. Each patient counts as one trial."""
+    """Return an interval for a metric that is equal in all resamples, with n = the patients."""
 
     def patients(images: Mask) -> int:
         return len(np.unique(groups[images]))
@@ -143,16 +148,16 @@ def _without_resampling(
         low, high = wilson(value / (2 - value), trials)
         return 2 * low / (1 + low), 2 * high / (1 + high)
     if key.metric == "quadratic_kappa" and value == 1:
-        # The errors that Wilson's bound allows, falling as by chance.
+        # Assume as many errors as Wilson's bound allows, distributed as by chance.
         chance_errors = 1 - np.sum((support / support.sum()) ** 2)
         return max(-1, 1 - (1 - wilson(1, len(set(groups)))[0]) / chance_errors), 1
     scope, _, metric = key.metric.replace("balanced_accuracy", "macro_recall").partition("_")
     if scope == "stage":
-        ends = [estimate_share(stage, groups)[1:] for stage in scorer.stages]
+        bounds = [estimate_share(stage, groups)[1:] for stage in scorer.stages]
     elif scope in ("macro", "weighted"):
         keys = [Key(metric, name) for name in scorer.classes]
-        ends = [_without_resampling(one, values, scorer, groups) for one in keys]
+        bounds = [_without_resampling(class_key, values, scorer, groups) for class_key in keys]
     else:
         return _UNDEFINED
-    low, high = average(np.transpose(ends), support if scope == "weighted" else 1).tolist()
+    low, high = average(np.transpose(bounds), support if scope == "weighted" else 1).tolist()
     return low, high

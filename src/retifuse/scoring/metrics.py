@@ -23,7 +23,7 @@ class Key(NamedTuple):
 
 
 class Share(NamedTuple):
-    """The hits among some of the images."""
+    """A proportion: the `hits` among the images that `among` selects."""
 
     hits: Mask
     among: Mask
@@ -33,19 +33,19 @@ class Share(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """What a ROC curve is made of."""
+    """The ranked scores and true classes from which a ROC curve is made."""
 
-    ranks: Indices  # equal scores have the same
+    ranks: Indices  # equal scores have the same rank
     is_positive: Mask
 
     def counts(self, weights: Floats) -> tuple[Floats, Floats]:
-        """Of the positives and of the negatives, at each rank."""
+        """Return the weighted numbers of positives and of negatives at each rank."""
         size = self.ranks.max(initial=0) + 1
         positives = sums(weights * self.is_positive, self.ranks, size)
         return positives, sums(weights, self.ranks, size) - positives
 
     def auc(self, weights: Floats) -> Floats:
-        """The probability that a positive outranks a negative; a tie counts half."""
+        """Return the probability that a positive outranks a negative; a tie counts half."""
         positives, negatives = self.counts(weights)
         wins = np.sum(positives * (negatives.cumsum(axis=-1) - negatives / 2), axis=-1)
         return ratio(wins, positives.sum(axis=-1) * negatives.sum(axis=-1))
@@ -66,7 +66,7 @@ class Scorer:
         referred: Mask | None = None,
         is_ok: Mask | None = None,
     ) -> None:
-        """By default the likeliest class is predicted, even odds refer, and every answer is ok."""
+        """By default, predict the likeliest class, refer from p = 0.5, and count all as ok."""
         self.task, self.classes = task, task.classes
         self.truth, self.probabilities = truth, probabilities
         self.predicted = probabilities.argmax(axis=1) if predicted is None else predicted
@@ -83,20 +83,20 @@ class Scorer:
         }
         self.rankings: dict[Key, Ranking] = {}
         for at, name in enumerate(self.classes):
-            actual, called = truth == at, self.predicted == at
-            self.shares[Key("precision", name)] = Share(actual, called)
-            self.shares[Key("recall", name)] = Share(called, actual)
-            self.shares[Key("specificity", name)] = Share(~called, ~actual)
+            actual, is_predicted = truth == at, self.predicted == at
+            self.shares[Key("precision", name)] = Share(actual, is_predicted)
+            self.shares[Key("recall", name)] = Share(is_predicted, actual)
+            self.shares[Key("specificity", name)] = Share(~is_predicted, ~actual)
             self.rankings[Key("auc", name)] = ranking(probabilities[:, at], actual)
         if task.has_referral_cutoff or task.kind == "binary":
-            lead = "referable_" * task.has_referral_cutoff
+            prefix = "referable_" * task.has_referral_cutoff
             referred = self.risks >= 0.5 if referred is None else referred
-            self.shares[Key(f"{lead}sensitivity")] = Share(referred, self.is_sick)
-            self.shares[Key(f"{lead}specificity")] = Share(~referred, ~self.is_sick)
-            self.rankings[Key(f"{lead}auc")] = ranking(self.risks, self.is_sick)
+            self.shares[Key(f"{prefix}sensitivity")] = Share(referred, self.is_sick)
+            self.shares[Key(f"{prefix}specificity")] = Share(~referred, ~self.is_sick)
+            self.rankings[Key(f"{prefix}auc")] = ranking(self.risks, self.is_sick)
 
     def curves(self) -> dict[str, list[dict[str, float]]]:
-        """Accuracy in each band of confidence, and among the surest answers."""
+        """Return the reliability curve, and the accuracy at each coverage."""
         bands = (self.bins == band for band in np.unique(self.bins))
         order = np.argsort(-self.confidence, kind="stable")
         counts = np.unique(np.ceil(np.linspace(0.05, 1, 20) * len(order) - 1e-9).astype(int))
@@ -121,7 +121,7 @@ class Scorer:
         }
 
     def confusion(self, weights: Floats | None = None) -> Floats:
-        """True classes in rows, predicted ones in columns."""
+        """Return the confusion matrix, with true classes in rows."""
         weights, size = np.ones(len(self.truth)) if weights is None else weights, len(self.classes)
         cells = sums(weights, self.truth * size + self.predicted, size * size)
         return cells.reshape(*weights.shape[:-1], size, size)
@@ -132,9 +132,9 @@ class Scorer:
 
     def score_rounds(self, weights: Floats) -> dict[Key, Floats]:
         matrix = self.confusion(weights)
-        support, called = matrix.sum(axis=-1), matrix.sum(axis=-2)
-        scores = {key: one.value(weights) for key, one in self.shares.items() if not key.of_class}
-        scores |= {key: one.auc(weights) for key, one in self.rankings.items()}
+        support, predicted = matrix.sum(axis=-1), matrix.sum(axis=-2)
+        scores = {key: item.value(weights) for key, item in self.shares.items() if not key.of_class}
+        scores |= {key: item.auc(weights) for key, item in self.rankings.items()}
         by_class = _class_metrics(matrix)
         by_class["auc"] = np.stack([scores[Key("auc", name)] for name in self.classes], axis=-1)
         scores[Key("balanced_accuracy")] = average(by_class["recall"], support > 0)
@@ -143,7 +143,7 @@ class Scorer:
         for metric, values in by_class.items():
             counted, present = values, support > 0
             if metric == "precision":  # as in scikit-learn
-                counted, present = np.nan_to_num(values), support + called > 0
+                counted, present = np.nan_to_num(values), support + predicted > 0
             scores[Key(f"macro_{metric}")] = average(counted, present)
             scores.setdefault(Key(f"weighted_{metric}"), average(counted, support))
             scores |= {Key(metric, name): values[..., at] for at, name in enumerate(self.classes)}
@@ -155,50 +155,56 @@ class Scorer:
         return scores
 
     def calibration_gaps(self, weights: Floats, is_right: Mask | None = None) -> Floats:
-        """Confidence less accuracy in each band, times the band's share of the images."""
+        """Return confidence minus accuracy in each bin, weighted by the bin's share of images."""
         gaps = self.confidence - (self.is_right if is_right is None else is_right)
         return ratio(sums(weights * gaps, self.bins, BINS), weights.sum(axis=-1, keepdims=True))
 
     def _stages(self) -> list[Share]:
-        """The recall of each stage, in the balanced reading."""
+        """Return the recall of each stage, as if all stages were equally common."""
         pairs = zip(self.predicted, self.probabilities, strict=True)
-        called = np.array(
-            [self.task.balanced_stage(self.classes[at], own) for at, own in pairs], str
+        predicted = np.array(
+            [self.task.balanced_stage(self.classes[at], row) for at, row in pairs], str
         )
         actual = np.array(self.task.stages)[self.truth]
-        return [Share(called == one, actual == one) for one in dict.fromkeys(self.task.stages)]
+        return [
+            Share(predicted == stage, actual == stage) for stage in dict.fromkeys(self.task.stages)
+        ]
 
 
 def _class_metrics(matrix: Floats) -> dict[str, Floats]:
-    """Each class against all the others."""
-    hits, actual, called = matrix.diagonal(0, -2, -1), matrix.sum(axis=-1), matrix.sum(axis=-2)
+    """Return the metrics of each class against all the others."""
+    hits, actual, predicted = matrix.diagonal(0, -2, -1), matrix.sum(axis=-1), matrix.sum(axis=-2)
     others = actual.sum(axis=-1, keepdims=True) - actual
     return {
-        "precision": ratio(hits, called),
+        "precision": ratio(hits, predicted),
         "recall": ratio(hits, actual),
-        "specificity": ratio(others - (called - hits), others),
-        "f1": ratio(2 * hits, (actual + called) * (actual > 0)),
+        "specificity": ratio(others - (predicted - hits), others),
+        "f1": ratio(2 * hits, (actual + predicted) * (actual > 0)),
     }
 
 
 def _quadratic_kappa(matrix: Floats) -> Floats:
-    actual, called, grades = matrix.sum(axis=-1), matrix.sum(axis=-2), np.arange(matrix.shape[-1])
+    actual, predicted, grades = (
+        matrix.sum(axis=-1),
+        matrix.sum(axis=-2),
+        np.arange(matrix.shape[-1]),
+    )
     penalty = np.subtract.outer(grades, grades) ** 2
-    seen = np.sum(penalty * matrix, axis=(-2, -1)) * actual.sum(axis=-1)
-    by_chance = np.sum(actual @ penalty * called, axis=-1)
-    return 1 - ratio(seen, by_chance * (np.count_nonzero(actual, axis=-1) > 1))
+    observed = np.sum(penalty * matrix, axis=(-2, -1)) * actual.sum(axis=-1)
+    by_chance = np.sum(actual @ penalty * predicted, axis=-1)
+    return 1 - ratio(observed, by_chance * (np.count_nonzero(actual, axis=-1) > 1))
 
 
 def sums(values: Floats, bins: Indices, size: int) -> Floats:
     """Like `np.bincount`, along the last axis."""
     rounds = math.prod(values.shape[:-1])
-    places = bins + size * np.arange(rounds)[:, np.newaxis]
-    totals = np.bincount(places.ravel(), values.ravel(), rounds * size)
+    indices = bins + size * np.arange(rounds)[:, np.newaxis]
+    totals = np.bincount(indices.ravel(), values.ravel(), rounds * size)
     return totals.reshape(*values.shape[:-1], size).astype(float, copy=False)
 
 
 def average(values: ArrayLike, weights: ArrayLike) -> Floats:
-    """The weighted mean of the values that are defined, along the last axis."""
+    """Return the weighted mean along the last axis, ignoring NaN."""
     values = np.asarray(values, float)
     counted = np.multiply(weights, ~np.isnan(values))
     return ratio(np.sum(np.nan_to_num(values) * counted, axis=-1), counted.sum(axis=-1))

@@ -10,11 +10,14 @@ from retifuse.scoring.metrics import Share
 
 _MOST_BINS, _FEWEST_IN_A_BIN = 10, 20
 _THRESHOLDS = np.arange(1, 51) / 100
-_LEAST_RISK = 1e-7  # what float32 tells from certainty
+_LEAST_RISK = 1e-7  # about the precision of float32
 
 
 def calibration_line(risks: Floats, is_sick: Mask, groups: Indices) -> dict[str, Estimate]:
-    """By logistic regression on the risks' log odds. The intercept holds the slope at 1."""
+    """Return the calibration slope and intercept, by logistic regression on the log odds.
+
+    The intercept is fitted with the slope fixed at 1.
+    """
     x, slope, intercept = logit(np.clip(risks, _LEAST_RISK, 1 - _LEAST_RISK)), None, None
     if is_sick.any() and not is_sick.all():
         ones = np.ones((len(x), 1))
@@ -29,7 +32,10 @@ def calibration_line(risks: Floats, is_sick: Mask, groups: Indices) -> dict[str,
 
 
 def _last_coefficient(design: Floats, offset: Floats, outcome: Mask, groups: Indices) -> Estimate:
-    """With a Wald interval, from the usual or the cluster-robust variance, whichever is larger."""
+    """Fit a logistic regression, and return its last coefficient with a Wald interval.
+
+    The interval uses the larger of the usual and the cluster-robust variance.
+    """
 
     def loss(coefficients: Floats) -> tuple[float, Floats]:
         odds = design @ coefficients + offset
@@ -44,27 +50,22 @@ def _last_coefficient(design: Floats, offset: Floats, outcome: Mask, groups: Ind
 
 
 def calibration_curve(risks: Floats, is_sick: Mask, groups: Indices) -> list[dict[str, float]]:
-    """The stated and the observed risk, in bins of about equal size."""
+    """Return the predicted and the observed risk, in bins of about equal size."""
     count = min(_MOST_BINS, max(4, len(risks) // _FEWEST_IN_A_BIN))
     edges = np.quantile(risks, np.arange(1, count) / count) if len(risks) else risks
     bins = np.searchsorted(edges, risks)
-    return [
-        {"n": int(own.sum()), "risk": float(risks[own].mean())}
-        | dict(
-            zip(
-                ("observed", "low", "high"),
-                estimate_share(Share(is_sick, own), groups),
-                strict=True,
-            )
-        )
-        for own in (bins == at for at in np.unique(bins))
-    ]
+    points: list[dict[str, float]] = []
+    for in_bin in (bins == at for at in np.unique(bins)):
+        observed, low, high = estimate_share(Share(is_sick, in_bin), groups)
+        n, risk = int(in_bin.sum()), float(risks[in_bin].mean())
+        points.append({"n": n, "risk": risk, "observed": observed, "low": low, "high": high})
+    return points
 
 
 def decision_curve(
     risks: Floats, is_cleared: Mask, is_sick: Mask, prevalence: float | None
 ) -> list[dict[str, float]]:
-    """The net benefit of referring by the risk, by the action, or everyone (Vickers and Elkin)."""
+    """Return the net benefit of referring by risk, by action, or everyone (Vickers and Elkin)."""
     if is_sick.all() or not is_sick.any():
         return []
     rate = float(is_sick.mean()) if prevalence is None else prevalence

@@ -48,12 +48,14 @@ class ScoredRows:
         )
 
     def summed_up(self, by: Unit) -> Self:
-        """The truth of an eye or a patient is its worst label. Its pixels are pooled."""
+        """Return a row for each eye, visit or patient, with its worst true label and all pixels."""
         if by == "image":
             return self
         pictures, group_of = [], {}
-        for at, own in join_series((at, [row]) for at, row in enumerate(self.rows)):
-            pictures.append(self._with_worst_truth(own[-1], own))  # a series counts by its summary
+        for at, series in join_series((at, [row]) for at, row in enumerate(self.rows)):
+            pictures.append(
+                self._with_worst_truth(series[-1], series)
+            )  # a series counts by its summary
             group_of[id(pictures[-1])] = self.groups[at]
         rows, pixels, parts = [], {}, list(summaries(pictures, by))
         for summary, part in parts:
@@ -70,7 +72,7 @@ class ScoredRows:
         return replace(row, case=replace(row.case, targets=truth))
 
     def as_table(self) -> list[dict[str, object]]:
-        """`truth` follows the main task's probabilities; each further task's truth comes last."""
+        """Return the rows of `predictions.csv`: the predictions with their true labels."""
         main, *further = classification_tasks(self.tasks)
         columns = columns_for(self.tasks)
         early = columns[: columns.index(f"p_{main.classes[-1]}") + 1]
@@ -83,25 +85,27 @@ class ScoredRows:
         ]
 
     def labelled_rows(self, task: Task) -> list[int]:
-        """Those that have both a truth and a label."""
+        """Return the indices of the rows that have both a true and a predicted label."""
         pairs = enumerate(zip(self.rows, self.truth(task), strict=True))
         return [at for at, (row, truth) in pairs if truth and row.results]
 
     def scorer(self, task: Task) -> Scorer:
-        own, index = self.only(self.labelled_rows(task)), task.classes.index
-        results = [row.results[task.name] for row in own.rows]
-        probabilities = [[one.probabilities[name] for name in task.classes] for one in results]
+        labelled, index = self.only(self.labelled_rows(task)), task.classes.index
+        results = [row.results[task.name] for row in labelled.rows]
+        probabilities = [
+            [result.probabilities[name] for name in task.classes] for result in results
+        ]
         return Scorer(
             task,
-            np.array([index(name) for name in own.truth(task)], np.intp),
+            np.array([index(name) for name in labelled.truth(task)], np.intp),
             np.array(probabilities).reshape(-1, len(task.classes)),
-            predicted=np.array([index(one.label) for one in results], np.intp),
-            referred=np.array([one.finding == "refer" for one in results], bool),
-            is_ok=np.array([row.status == "ok" for row in own.rows], bool),
+            predicted=np.array([index(result.label) for result in results], np.intp),
+            referred=np.array([result.finding == "refer" for result in results], bool),
+            is_ok=np.array([row.status == "ok" for row in labelled.rows], bool),
         )
 
     def metrics(self, prevalence: float | None = None) -> dict[str, Any]:
-        """The action's figures, then the main task's, and those of every task under `tasks`."""
+        """Return the action's metrics, then the main task's, and every task's under `tasks`."""
         statuses = Counter(row.status for row in self.rows)
         labelled = statuses["ok"] + statuses["uncertain"]
         counts = {
@@ -118,13 +122,15 @@ class ScoredRows:
         }
         by_task = {task.name: self._task_metrics(task, prevalence) for task in self.tasks}
         overall, main = clearing(self.rows, self.tasks, self.groups), by_task[self.tasks[0].name]
-        own = {key: value for key, value in main.items() if key not in (*overall, *counts, "kind")}
+        of_main_task = {
+            key: value for key, value in main.items() if key not in (*overall, *counts, "kind")
+        }
         rest = {
             "intervals": main["intervals"] | overall.pop("intervals"),
             "screening": screening(self.rows, self.tasks, self.groups, prevalence),
             "tasks": by_task,
         }
-        return overall | counts | own | rest
+        return overall | counts | of_main_task | rest
 
     def breakdown(
         self,
@@ -132,7 +138,7 @@ class ScoredRows:
         by: Unit = "image",
         prevalence: float | None = None,
     ) -> dict[str, Any]:
-        """For `metrics.json`, from the rows of each group of each column."""
+        """Return the metrics of each subgroup, given its row indices by column and group."""
         parts = {
             column: {
                 name: self.only(rows).summed_up(by).metrics(prevalence)
@@ -159,7 +165,7 @@ class ScoredRows:
         return counts | shares | figures | scorer.curves()
 
     def _decision_curve(self, task: Task, prevalence: float | None) -> list[dict[str, float]]:
-        """A row without a label goes to a person at any threshold."""
+        """Return the decision curve. A row without a label is referred at any threshold."""
         sick, well = screening_truth(self.rows, [task])
         risks = np.array([row.results[task.name].risk if row.results else 1 for row in self.rows])
         known = sick | well
@@ -169,7 +175,7 @@ class ScoredRows:
 def _worst_truth(rows: Sequence[Prediction], task: Task) -> str:
     labels = {label for row in rows if (label := row.case.targets.get(task.name))}
     highest = max(map(task.severity, labels), default=0)
-    if len(worst := sorted(one for one in labels if task.severity(one) == highest)) > 1:
+    if len(worst := sorted(name for name in labels if task.severity(name) == highest)) > 1:
         is_main = task.name == next(iter(rows[0].case.targets))
         remedy = (
             f"Say which class is the worst with --classes, mildest first ({','.join(task.classes)} "
@@ -185,7 +191,7 @@ def _worst_truth(rows: Sequence[Prediction], task: Task) -> str:
 
 
 def summarise(scorer: Scorer, groups: Indices) -> dict[str, Any]:
-    """Metrics and their intervals, in the shape of `metrics.json`."""
+    """Return the metrics and their intervals, as in `metrics.json`."""
     estimates, matrix = estimate_all(scorer, groups), scorer.confusion().astype(int)
     overall = _of_class(estimates, None)
     if scorer.task.is_screening:
@@ -195,7 +201,9 @@ def summarise(scorer: Scorer, groups: Indices) -> dict[str, Any]:
         name: with_intervals(_of_class(estimates, name)) | {"n": count}
         for name, count in zip(scorer.classes, matrix.sum(axis=1).tolist(), strict=True)
     }
-    summary["intervals"]["per_class"] = {k: own.pop("intervals") for k, own in per_class.items()}
+    summary["intervals"]["per_class"] = {
+        k: figures.pop("intervals") for k, figures in per_class.items()
+    }
     return summary | {
         "per_class": per_class,
         "classes": list(scorer.classes),
@@ -204,4 +212,4 @@ def summarise(scorer: Scorer, groups: Indices) -> dict[str, Any]:
 
 
 def _of_class(estimates: Mapping[Key, Estimate], name: str | None) -> dict[str, Estimate]:
-    return {key.metric: one for key, one in estimates.items() if key.of_class == name}
+    return {key.metric: estimate for key, estimate in estimates.items() if key.of_class == name}

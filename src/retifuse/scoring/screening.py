@@ -18,7 +18,7 @@ _OUTCOMES = {
     "false_positive": (False, True),
     "true_negative": (False, False),
 }
-_COUNTS = {  # of each share: its whole and its part
+_COUNTS = {  # the denominator and the numerator of each share
     "missed_share": ("n_to_refer", "n_missed"),
     "cleared_share": ("n_others", "n_cleared"),
     "normal_cleared_share": ("n_normal", "n_normal_cleared"),
@@ -26,14 +26,14 @@ _COUNTS = {  # of each share: its whole and its part
 
 
 def has_truth(rows: Sequence[Prediction], task: Task, classes: Sequence[str]) -> Mask:
-    """The rows whose truth for the task is one of these classes."""
+    """Return a mask of the rows whose true label for the task is one of these classes."""
     return np.array(
         [row.case.targets.get(task.name, NOT_ASSESSED) in classes for row in rows], bool
     )
 
 
 def screening_truth(rows: Sequence[Prediction], tasks: Sequence[Task]) -> tuple[Mask, Mask]:
-    """The rows that need referral by some of these tasks, and the others that any assessed."""
+    """Return masks of the rows that any task refers, and of the other assessed rows."""
     to_refer, assessed = np.zeros((2, len(rows)), bool)
     for task in filter(lambda task: task.is_screening, tasks):
         to_refer |= has_truth(rows, task, task.referred)
@@ -53,7 +53,10 @@ def count_actions(rows: Sequence[Prediction]) -> dict[str, int]:
 def clearing_shares(
     cleared: Mask, rows: Sequence[Prediction], tasks: Sequence[Task]
 ) -> dict[str, Share]:
-    """By these tasks' truth. A row is normal if the first task says so and no other denies it."""
+    """Return the cleared share among the rows to refer, the others, and the normal rows.
+
+    A row is normal if it is normal for the first task, and has no finding for any other.
+    """
     to_refer, others = screening_truth(rows, tasks)
     normal = has_truth(rows, tasks[0], tasks[0].normal) & others
     for task in filter(lambda task: task.is_screening, tasks):
@@ -63,7 +66,7 @@ def clearing_shares(
 
 
 def clearing(rows: Sequence[Prediction], tasks: Sequence[Task], groups: Indices) -> dict[str, Any]:
-    """The missed and the cleared shares, with their counts."""
+    """Return the missed and the cleared shares, with their counts."""
     shares, counts = clearing_shares(is_cleared(rows), rows, tasks), dict[str, int]()
     for name, (whole, part) in _COUNTS.items():
         hits, among = shares[name]
@@ -74,20 +77,20 @@ def clearing(rows: Sequence[Prediction], tasks: Sequence[Task], groups: Indices)
 def actions_by_truth(
     rows: Sequence[Prediction], task: Task, groups: Indices
 ) -> dict[str, dict[str, Any]]:
-    """For each true class: the count of each action, and the share that is cleared."""
+    """Return, for each true class, the count of each action and the share that is cleared."""
     cleared, table = is_cleared(rows), {}
     for name in task.classes:
         among = has_truth(rows, task, [name])
-        own = [rows[at] for at in np.flatnonzero(among).tolist()]
+        of_class = [rows[at] for at in np.flatnonzero(among).tolist()]
         share = with_intervals({"cleared_share": estimate_share(Share(cleared, among), groups)})
-        table[name] = {"n": len(own), "actions": count_actions(own)} | share
+        table[name] = {"n": len(of_class), "actions": count_actions(of_class)} | share
     return table
 
 
 def screening(
     rows: Sequence[Prediction], tasks: Sequence[Task], groups: Indices, prevalence: float | None
 ) -> dict[str, Any] | None:
-    """None without a normal class. All that are not cleared go to a person: they are referred."""
+    """Return screening metrics, or None without a normal class. Not cleared counts as referred."""
     referred, (sick, well) = ~is_cleared(rows), screening_truth(rows, tasks)
     if not (sick | well).any():
         return None
@@ -109,4 +112,4 @@ def screening(
         for name, (is_sick, is_referred) in _OUTCOMES.items()
     }
     stated = {"counts": counts, "prevalence": rate, "prevalence_is_stated": prevalence is not None}
-    return stated | with_intervals({name: Estimate(*three) for name, three in figures.items()})
+    return stated | with_intervals({name: Estimate(*bounded) for name, bounded in figures.items()})

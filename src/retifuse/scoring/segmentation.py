@@ -13,7 +13,7 @@ from retifuse.scoring.metrics import ratio
 
 PIXEL_METRICS = ("aupr", "dice")
 _LEVELS = 256
-PixelCounts = Mapping[str, Indices]  # by class: outside and inside its mask, by probability
+PixelCounts = Mapping[str, Indices]  # by class: probability histograms outside and inside the mask
 
 
 def count_pixels(probabilities: NDArray[np.float32], mask: Mask) -> Indices:
@@ -24,7 +24,7 @@ def count_pixels(probabilities: NDArray[np.float32], mask: Mask) -> Indices:
 def segmentation_metrics(
     classes: Sequence[str], images: Sequence[PixelCounts], groups: Indices
 ) -> dict[str, Any]:
-    """For each class, the pixels of all images that have its mask are pooled."""
+    """Return each class's metrics, pooled over the pixels of all images that have its mask."""
     figures, bounds = {}, {}
     for name in classes:
         rows = [at for at, image in enumerate(images) if name in image]
@@ -41,12 +41,12 @@ def segmentation_metrics(
 
 
 def pixel_scores(counts: Floats, weights: Floats) -> dict[str, Floats]:
-    """The area under the precision-recall curve, as average precision; Dice at even odds."""
+    """Return the average precision, and the Dice score at a probability of 0.5."""
     outside, inside = (weights @ counts[:, side, ::-1] for side in (0, 1))
     false, true, half = outside.cumsum(axis=-1), inside.cumsum(axis=-1), _LEVELS // 2 - 1
     precision, marked = true / np.maximum(true + false, 1), true[..., -1]
-    called = true[..., half] + false[..., half]
+    predicted = true[..., half] + false[..., half]
     return {
         "aupr": ratio(np.sum(precision * inside, axis=-1), marked),
-        "dice": ratio(2 * true[..., half], (called + marked) * (marked > 0)),
+        "dice": ratio(2 * true[..., half], (predicted + marked) * (marked > 0)),
     }

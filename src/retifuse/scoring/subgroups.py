@@ -23,7 +23,7 @@ def as_number(text: str) -> float | None:
 def subgroups(
     heading: str, values: Sequence[str], edges: Sequence[float] = ()
 ) -> dict[str, list[int]]:
-    """The rows of each group. Numbers fall between `edges`, by default their rounded quartiles.
+    """Return the row indices of each group. Numbers are cut at `edges`, or at their quartiles.
 
     `F` and `f` are one value. Words among numbers, such as `unknown`, are groups of their own.
     """
@@ -31,11 +31,8 @@ def subgroups(
     known = [number for number in numbers if number is not None]
     if not edges and len(set(known)) > _MOST_NUMBERS and not _NAMES_A_CODE.search(heading.lower()):
         edges = _quartiles(known)
-    rows, titles, ranges = (
-        defaultdict[tuple[float, str], list[int]](list),
-        dict[object, str](),
-        _ranges(edges),
-    )
+    rows = defaultdict[tuple[float, str], list[int]](list)
+    titles, ranges = dict[object, str](), _ranges(edges)
     for at, (value, number) in enumerate(zip(values, numbers, strict=True)):
         if number is None:
             key, title = (math.inf, _natural(value) or "\U0010ffff"), value or EMPTY
@@ -46,16 +43,16 @@ def subgroups(
             key, title = (number, ""), value
         titles.setdefault(key, title)
         rows[key].append(at)
-    return {titles[key]: own for key, own in sorted(rows.items())}
+    return {titles[key]: members for key, members in sorted(rows.items())}
 
 
 def _natural(text: str) -> str:
-    """For sorting: `Site 2` comes before `Site 10`."""
+    """Return a sort key by which `Site 2` comes before `Site 10`."""
     return re.sub(r"\d+", lambda digits: f"{len(digits[0]):03}{digits[0]}", text.casefold())
 
 
 def _quartiles(numbers: Sequence[float]) -> list[float]:
-    """Rounded to about a tenth of their distance."""
+    """Return the quartiles, rounded to about a tenth of their range."""
     quartiles = np.quantile(numbers, [0.25, 0.5, 0.75], method="higher")
     digits = 1 - math.floor(math.log10(2 * (np.ptp(quartiles) or np.ptp(numbers))))
     digits = min(0, digits) if all(number.is_integer() for number in numbers) else digits
@@ -70,18 +67,18 @@ def _ranges(edges: Sequence[float]) -> list[str]:
 
 
 def group_differences(groups: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Each group's figures less those of the largest, with Newcombe's square-and-add intervals."""
+    """Compare each group with the largest, with Newcombe's square-and-add intervals."""
     largest = max(groups, key=lambda name: groups[name]["n"])
     rows, reference = [], groups[largest]
-    for name, own in groups.items():
+    for name, group in groups.items():
         for metric in COMPARED if name != largest else ():
-            if not (own["intervals"].get(metric) and reference["intervals"].get(metric)):
+            if not (group["intervals"].get(metric) and reference["intervals"].get(metric)):
                 continue
-            below, above = np.subtract(own["intervals"][metric], own[metric])
+            below, above = np.subtract(group["intervals"][metric], group[metric])
             their_below, their_above = np.subtract(
                 reference["intervals"][metric], reference[metric]
             )
-            difference = own[metric] - reference[metric]
+            difference = group[metric] - reference[metric]
             rows.append(
                 {
                     "group": name,
