@@ -159,7 +159,7 @@ def test_overlays_cost_no_second_decoding_or_pass(
     for owner, name in ((predictor, "read_scans"), (Runtime, "run")):
 
         def counted(*arguments, name=name, real=getattr(owner, name), **options):  # noqa: B008
-            calls.append(name)
+            calls.extend([name] * (len(arguments[1]) if name == "run" else 1))  # one per picture
             return real(*arguments, **options)
 
         monkeypatch.setattr(owner, name, counted)
