@@ -35,7 +35,7 @@ def correct_illumination(photo: Pixels) -> Pixels:
     weight, details = inside.astype(np.float32), []
     coverage = blurred(weight) + 1e-6
     for channel, logarithm in zip(cv2.split(photo), _LOGARITHMS, strict=True):
-        levels = cv2.LUT(channel, logarithm)
+        levels: np.ndarray = cv2.LUT(channel, logarithm)
         levels *= weight
         levels -= cv2.resize(blurred(levels) / coverage, (width, height))
         levels *= weight
