@@ -13,6 +13,7 @@ collect_ignore_glob = [] if find_spec("fastapi") else ["test_*.py"]
 @pytest.fixture(autouse=True)
 def data_directory(tmp_path_factory, monkeypatch):
     """In place of the user's own, for a server that a test starts in this process."""
+    monkeypatch.delenv("RETIFUSE_TOKEN", raising=False)
     folder = tmp_path_factory.mktemp("user-data")
     monkeypatch.setattr(
         "retifuse.serving.station.workspace.user_data_path", lambda *_, **__: folder

@@ -14,9 +14,11 @@ from servers import free_port
 
 from retifuse.serving.api import create_app
 from retifuse.serving.batcher import RequestBatcher
-from retifuse.serving.middleware import Limits
+from retifuse.serving.middleware import Access, Limits
 from retifuse.serving.station.workspace import Workspace
 from retifuse.serving.uploads import UploadStore
+
+TOKEN = "open-sesame"
 
 
 def png(pixels):
@@ -37,12 +39,17 @@ class Station:
         self.api = httpx.Client(base_url=f"{self.address}/v1/workspace", **options)
         self.start()
 
-    def start(self, token=None, **limits):
+    def start(self, token=TOKEN, is_api_open=True, **limits):
+        self.link = f"{self.address}/#token={token}"
+        self.api.headers["Authorization"] = f"Bearer {token}"
         self._running = stack = ExitStack()
         self.workspace = Workspace(self.folder, self.predictor.models())
         self.batcher = stack.enter_context(closing(RequestBatcher(self.predictor)))
         store = stack.enter_context(closing(UploadStore()))
-        options = {"token": token, "local": True, "limits": Limits(**limits)}
+        options = {
+            "access": Access(token=token, is_api_open=is_api_open),
+            "limits": Limits(**limits),
+        }
         self.app = create_app(self.batcher, store, workspace=self.workspace, **options)
         server = uvicorn.Server(uvicorn.Config(self.app, log_config=None))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", self.port)))

@@ -17,7 +17,7 @@ import retifuse
 from retifuse.inference.predictor import Predictor
 from retifuse.serving.api import create_app
 from retifuse.serving.batcher import RequestBatcher
-from retifuse.serving.middleware import Limits
+from retifuse.serving.middleware import Access, Limits
 from retifuse.serving.station.workspace import Workspace
 from retifuse.serving.uploads import UploadStore
 
@@ -34,7 +34,8 @@ def client(oct_stub, data_directory):
             batcher = stack.enter_context(closing(RequestBatcher(Predictor([oct_stub]))))
             store = stack.enter_context(closing(UploadStore()))
             workspace = Workspace(data_directory, batcher.predictor.models())
-            options = {"token": token, "local": local, "limits": Limits(**limits)}
+            access = Access(token=token or "made", is_api_open=not token, is_loopback=local)
+            options = {"access": access, "limits": Limits(**limits)}
             app = create_app(batcher, store, workspace=workspace, **options)
             return TestClient(app, "http://localhost:8000"), batcher
 

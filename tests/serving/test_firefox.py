@@ -84,7 +84,7 @@ def test_from_choosing_files_to_the_referral_list(station, firefox, tmp_path):
         )
 
     station.add("7_left.png", fundus(1, 2))
-    firefox.send("Navigate", url=station.address)
+    firefox.send("Navigate", url=station.link)
     opened("7_left.png")
     paths = [save(tmp_path / "7_right.png", fundus(2)), save(tmp_path / "b.png", bscan(1, "CNV"))]
     firefox.send("ElementSendKeys", id=firefox.find("#files"), text="\n".join(map(str, paths)))

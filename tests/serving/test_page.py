@@ -33,21 +33,22 @@ def visit(browser, station):
     """Opens the page as another browser would, with nothing stored but the reader's name."""
     pages, trouble = [], []
 
-    def open_page(size=DESKTOP, reader="Grader 1"):
+    def open_page(size=DESKTOP, reader="Grader 1", address=None):
         viewport = dict(zip(("width", "height"), size, strict=True))
-        pages.append(page := browser.new_page(viewport=viewport, has_touch=size != DESKTOP))
+        context = browser.new_context(viewport=viewport, has_touch=size != DESKTOP)
+        pages.append(page := context.new_page())
         page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: trouble.append(error))
         own = (station.address, "data:", "blob:")
         page.on("request", lambda sent: sent.url.startswith(own) or trouble.append(sent))
         if reader:
             page.add_init_script(f"localStorage.reader = {reader!r}")
-        page.goto(station.address)
+        page.goto(address or station.link)
         return page
 
     yield open_page
     for page in pages:
-        page.close()
+        page.context.close()
     assert not trouble
 
 
@@ -412,10 +413,27 @@ def test_another_readers_work_is_shown_and_not_overwritten(visit, station):
     assert labels(station, case) == ["PDR"]
 
 
+@pytest.mark.parametrize("place", ["this tab", "another tab", "the dialog"])
+def test_the_address_of_a_restarted_server_saves_a_waiting_reading(visit, station, place):
+    case = station.add("a.png", fundus(1))
+    page = opened(visit(), "a.png")
+    assert "token" not in page.url
+    station.stop()
+    page.keyboard.press("3")
+    station.start(token="another")
+    expect(page.get_by_label("needs its token")).to_be_visible()
+    if place == "the dialog":
+        page.keyboard.type(f"{station.link}\n")
+    else:
+        (page if place == "this tab" else page.context.new_page()).goto(station.link)
+    reviewed(page, "Severe NPDR")
+    assert (labels(station, case), "token" in page.url) == (["SEVERE"], False)
+
+
 def test_with_a_token_it_asks_once_and_shows_the_cards_with_their_limits_first(visit, station):
     station.add("a.png", fundus(1))
-    station.restart(token="open sesame")
-    page = visit()
+    station.restart(token="open sesame", is_api_open=False)
+    page = visit(address=station.address)
     page.get_by_label("needs its token").fill("open sesame")
     page.keyboard.press("Enter")
     opened(page, "a.png").reload()

@@ -144,7 +144,7 @@ def test_bad_requests_are_refused_and_change_nothing(station):
 
 
 def test_every_route_has_the_guards_of_the_api(station):
-    station.restart(token="open sesame", request_bytes=9000, json_bytes=1000)
+    station.restart(request_bytes=9000, json_bytes=1000)
     routes = [
         (method, station.address + re.sub(r"{\w+}", "1", path))
         for path, methods in station.app.openapi()["paths"].items()
@@ -152,9 +152,11 @@ def test_every_route_has_the_guards_of_the_api(station):
         if "workspace" in path
     ]
     assert len(routes) >= 15
-    token = {"Authorization": "Bearer open sesame"}
+    token = {"Authorization": station.api.headers.pop("Authorization")}
     for method, path in routes:
         assert station.api.request(method, path).status_code == 401
+        wrong = {"Authorization": "Bearer open"}
+        assert station.api.request(method, path, headers=wrong).status_code == 401
         for foreign in ({"Origin": "http://clinic.example"}, {"Host": "clinic.example"}):
             assert station.api.request(method, path, headers=token | foreign).status_code == 403
         if method == "post":

@@ -48,14 +48,44 @@ def test_the_default_is_a_private_folder_in_the_data_directory(
     assert modes == [0o700, 0o700, 0o600] or sys.platform == "win32"
 
 
-def test_a_killed_server_has_its_cases_at_the_next_start(oct_stub, tmp_path):
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
+def test_a_workspace_that_was_restored_with_open_rights_is_closed_again(tmp_path):
+    folder = shutil.copytree(stub_models.STORED / "workspace-1", tmp_path / "restored")
+    folder.chmod(0o755)
+    Workspace(folder)
+    assert not any(path.stat().st_mode & 0o077 for path in (folder, folder / DATABASE_FILE))
+
+
+def test_each_start_has_a_new_token_and_a_given_one_is_never_shown(oct_stub, monkeypatch, capsys):
+    folder, tokens = server.default_folder(), []
+
+    def run(*_):
+        tokens.extend(path.read_text() for path in folder.glob("token-*"))
+
+    monkeypatch.setattr(server.uvicorn.Server, "run", run)
+    for given in (None, None, "open sesame"):
+        retifuse.serve(oct_stub, port=0, token=given)
+    printed = capsys.readouterr().err
+    assert re.findall(r"/#token=(\S+)", printed) == tokens
+    assert (len(set(tokens)), "sesame" in printed) == (2, False)
+    assert not any(folder.glob("token-*"))
+
+
+def test_by_default_only_the_owner_reaches_the_cases_and_a_kill_loses_none(oct_stub, tmp_path):
     port, folder = free_port(), tmp_path / "a #1? 100% ö"
     with (
         serving(port, "--model", oct_stub, "--workspace", folder),
         httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", trust_env=False, timeout=60) as api,
     ):
         api.post("/predict", files={"files": ("unkept.png", png(bscan(1)))}).raise_for_status()
-        api.post("/workspace/files", files={"files": ("kept.png", png(bscan(2)))})
+        api.get("/models").raise_for_status()
+        owner = {"Authorization": f"Bearer {(folder / f'token-{port}').read_text()}"}
+        files = {"files": ("kept.png", png(bscan(2)))}
+        api.post("/workspace/files", files=files, headers=owner).raise_for_status()
+        assert api.get("/workspace/results.csv").status_code == 401
+        assert api.post("/workspace/deletions", json=[1]).status_code == 401
+    modes = [path.stat().st_mode & 0o077 for path in (folder, *folder.rglob("*"))]
+    assert modes == 5 * [0] or sys.platform == "win32"
     workspace = Workspace(folder)
     (case,) = workspace.cases(workspace.ids(Filter()))
     assert (case.answer.file, workspace.image_path(case).read_bytes()) == (

@@ -18,7 +18,7 @@ from retifuse.inference.predictions import Action, Status
 from retifuse.inference.series import join_series
 from retifuse.serving import views
 from retifuse.serving.batcher import RequestBatcher
-from retifuse.serving.middleware import AccessMiddleware, Limits, RequestLimiter
+from retifuse.serving.middleware import Access, AccessMiddleware, Limits, RequestLimiter
 from retifuse.serving.station.routes import create_router
 from retifuse.serving.station.workspace import Workspace
 from retifuse.serving.uploads import UploadStore, upload_route
@@ -46,8 +46,7 @@ def create_app(
     batcher: RequestBatcher,
     store: UploadStore,
     *,
-    token: str | None,
-    local: bool,
+    access: Access,
     limits: Limits,
     workspace: Workspace | None = None,
     dicom_state: Callable[[], dict[str, Any]] = dict,
@@ -60,7 +59,7 @@ def create_app(
         redoc_url=None,
     )
     limiter = RequestLimiter(limits)
-    app.add_middleware(AccessMiddleware, token=token, local=local, limiter=limiter)
+    app.add_middleware(AccessMiddleware, access=access, limiter=limiter)
     if workspace:
         app.include_router(create_router(workspace, batcher, store, limiter))
         app.mount("/page", StaticFiles(directory=PAGE))

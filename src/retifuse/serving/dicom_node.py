@@ -158,6 +158,7 @@ class DicomNode:
 
     def _report(self) -> None:
         folder = self._outbox if self._sender else self._reports
+        folder.mkdir(mode=0o700, exist_ok=True)  # it may have been archived
         writer = ReportWriter(self._batcher.predictor, folder)
         while not self._stopping.is_set() and (
             paths := sorted(self._inbox.glob("*.dcm"))[:_BATCH_SIZE]

@@ -5,7 +5,7 @@ import ipaddress
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException
@@ -13,6 +13,7 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+WORKSPACE_PREFIX = "/v1/workspace"
 _POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
 _MIN_BYTES_PER_SECOND = 1024
 _UPLOAD_ROUTES = ("/predict", "/pictures", "/heatmap", "/files")  # others hold their body in memory
@@ -26,6 +27,15 @@ class Limits:
     waiting_requests: int = 128
     open_uploads: int = 128
     stall_seconds: float = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """The routes of the workspace always need the token."""
+
+    token: str = field(repr=False)
+    is_api_open: bool = False  # the routes that store nothing need no token
+    is_loopback: bool = True  # requests from other hosts and other web pages are refused
 
 
 def is_loopback(host: str) -> bool:
@@ -114,15 +124,10 @@ class RequestLimiter:
 
 
 class AccessMiddleware:
-    """With a token, /v1 needs it. On loopback, only this machine's own pages may ask.
+    """Checks the token, the origin and the size of a request before its body is read."""
 
-    These checks come before any of a request's body is read.
-    """
-
-    def __init__(
-        self, app: ASGIApp, *, token: str | None, local: bool, limiter: RequestLimiter
-    ) -> None:
-        self._app, self._token, self._local, self._limiter = app, token, local, limiter
+    def __init__(self, app: ASGIApp, *, access: Access, limiter: RequestLimiter) -> None:
+        self._app, self._access, self._limiter = app, access, limiter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -152,12 +157,15 @@ class AccessMiddleware:
     def _check_access(self, path: str, headers: Headers) -> None:
         host = headers.get("host", "")
         is_same_origin = headers.get("origin", f"http://{host}") == f"http://{host}"
-        if self._local and not (is_same_origin and _names_loopback(host)):
+        if self._access.is_loopback and not (is_same_origin and _names_loopback(host)):
             raise HTTPException(403, "This server answers only its own pages, on this machine.")
-        if self._token and path.startswith("/v1"):
+        if path.startswith(WORKSPACE_PREFIX if self._access.is_api_open else "/v1"):
             given = headers.get("authorization", "").encode("latin-1")
-            if not secrets.compare_digest(given, f"Bearer {self._token}".encode()):
-                detail = "Send the server's token, as `Authorization: Bearer TOKEN`."
+            if not secrets.compare_digest(given, f"Bearer {self._access.token}".encode()):
+                detail = (
+                    "Send the server's token as `Authorization: Bearer TOKEN`. It is the value of "
+                    "RETIFUSE_TOKEN, or else the end of the address that `retifuse serve` printed."
+                )
                 raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
 

@@ -1,7 +1,9 @@
 """Starting and stopping all that `retifuse serve` offers."""
 
 import os
+import secrets
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,7 +17,7 @@ from retifuse.inference.loading import load
 from retifuse.progress import log
 from retifuse.serving.api import create_app
 from retifuse.serving.batcher import RequestBatcher
-from retifuse.serving.middleware import Limits, is_loopback
+from retifuse.serving.middleware import Access, Limits, is_loopback
 from retifuse.serving.station.workspace import Workspace, default_folder
 from retifuse.serving.uploads import UploadStore
 
@@ -39,9 +41,10 @@ def serve(
 ) -> None:
     """Serve these models, by default the starters, until the process is interrupted.
 
-    Off loopback it needs a `token`, by default from RETIFUSE_TOKEN, and for DICOM the AE titles
-    of its callers. `pacs` is TITLE@HOST:PORT, to send each report on to. `workspace` is the folder
-    that keeps the page's cases: True for the user's data directory, False to keep none.
+    `token` (by default RETIFUSE_TOKEN) protects all of /v1, and is required if other machines can
+    reach `host`. Without it, the server makes a token for the stored cases and prints it in
+    its address. `workspace` is the folder for the stored cases: True for the user's data directory,
+    False to store none. `pacs` is the TITLE@HOST:PORT that receives the DICOM reports.
     """
     token, local = token or os.environ.get(TOKEN_VARIABLE), is_loopback(host)
     if not local and len(token or "") < MIN_TOKEN_LENGTH:
@@ -62,9 +65,18 @@ def serve(
         listener = stack.enter_context(
             _listen(lambda: socket.create_server((host, port), family=family), host, port)
         )
+        port = listener.getsockname()[1]
+        address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        # New at each start: an open page sends its token to whoever takes the port next.
+        access = Access(
+            token=token or secrets.token_urlsafe(32), is_api_open=not token, is_loopback=local
+        )
         kept = None
         if workspace is not False:
             kept = Workspace(default_folder() if workspace is True else Path(workspace), loaded)
+            if not token:
+                stack.enter_context(kept.token_file(port, access.token))
+                address += f"/#token={access.token}"  # browsers send no fragment to the server
         batcher = RequestBatcher(predictor)
         stack.callback(batcher.close)
         store = UploadStore()
@@ -87,18 +99,13 @@ def serve(
             open_uploads=max(max_waiting, Limits.open_uploads),
         )
         app = create_app(
-            batcher,
-            store,
-            token=token,
-            local=local,
-            limits=limits,
-            workspace=kept,
-            dicom_state=dicom_state,
+            batcher, store, access=access, limits=limits, workspace=kept, dicom_state=dicom_state
         )
-        shown = f"[{host}]" if ":" in host else host
-        log.info("Open http://%s:%d. Research use only.", shown, listener.getsockname()[1])
+        # Not logged: Python shows no such message by default, and a log file may not be private.
+        print("Open" if kept else "The API is at", address, file=sys.stderr, flush=True)
         if kept:
             log.info("Images and readings are kept in %s until you delete them.", kept.folder)
+        log.info("For research use only. Press Ctrl+C to stop the server.")
         # asyncio accepts a whole backlog at once; the default of 2,048 can use up the descriptors.
         config = uvicorn.Config(app, log_level="warning", access_log=False, backlog=128)
         uvicorn.Server(config).run([listener])

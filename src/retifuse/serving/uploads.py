@@ -26,7 +26,7 @@ _PREFIX = "retifuse-uploads-"
 # Its input ends when the server does, whatever the cause.
 _CLEANER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 _ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
-    401: {"description": "The server has a token, and the request lacks it"},
+    401: {"description": "The request needs the server's token"},
     408: {"description": "The upload has stalled"},
     413: {"description": "The request is too large"},
     503: {"description": "Too many requests are waiting"},

@@ -1,4 +1,4 @@
-// Calls to the API: with the token where it needs one, and again while the server is away.
+// Calls to the API: with the token, and repeated while the server cannot be reached.
 import { warn, withdraw } from "./alerts.js";
 import { $, ask, pause } from "./dom.js";
 
@@ -7,9 +7,30 @@ const PASSING = [408, 429, 502, 503, 504];
 let asking = null;
 let calls = 0;
 
+// The address that `retifuse serve` prints ends in its token. Other open tabs get it too, so that
+// their unsaved readings go through after a restart of the server.
+const otherTabs = new BroadcastChannel("token");
+otherTabs.onmessage = ({ data }) => useToken(data);
+addEventListener("hashchange", takeTokenFromAddress);
+takeTokenFromAddress();
+
+function takeTokenFromAddress() {
+  if (!location.hash.startsWith("#token=")) return;
+  useToken(location.hash);
+  otherTabs.postMessage(location.hash);
+  history.replaceState(null, "", location.pathname);
+}
+
+// `text` is a token, or an address that ends in one.
+function useToken(text) {
+  sessionStorage.token = text.split("#token=").at(-1).trim();
+  $("login").close();
+}
+
 async function askForToken() {
-  asking ??= ask($("login")).then(() => {
-    sessionStorage.token = $("token").value.trim();
+  asking ??= ask($("login")).then((isGiven) => {
+    if (isGiven) useToken($("token").value);
+    $("token").value = "";
     asking = null;
   });
   await asking;

@@ -1,4 +1,4 @@
-"""The routes of the workspace. They lie under /v1, so they have the guards of the API."""
+"""The routes of the workspace. Each needs the token, which `AccessMiddleware` checks."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, StringConstraints
 from retifuse.errors import RetifuseError
 from retifuse.images.discovery import may_be_image, unwanted_paths
 from retifuse.serving.batcher import RequestBatcher
-from retifuse.serving.middleware import RequestLimiter
+from retifuse.serving.middleware import WORKSPACE_PREFIX, RequestLimiter
 from retifuse.serving.station import downloads, presentation
 from retifuse.serving.station.cases import Reading, StoredCase
 from retifuse.serving.station.pictures import Pictures
@@ -53,7 +53,7 @@ def create_router(  # noqa: C901 (each route counts as a branch)
     workspace: Workspace, batcher: RequestBatcher, store: UploadStore, limiter: RequestLimiter
 ) -> APIRouter:
     router = APIRouter(
-        prefix="/v1/workspace", tags=["workspace"], dependencies=[Depends(_errors_as_responses)]
+        prefix=WORKSPACE_PREFIX, tags=["workspace"], dependencies=[Depends(_errors_as_responses)]
     )
     pictures = Pictures(workspace, batcher.predictor)
     served = [workspace.scale(model.name) for model in batcher.predictor.models()]

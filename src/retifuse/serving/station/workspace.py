@@ -104,6 +104,18 @@ class Workspace:
                 db.execute("INSERT OR IGNORE INTO models VALUES (?, ?, ?)", values)
         self._remove_unused(one.name for one in self._images.iterdir())
 
+    @contextmanager
+    def token_file(self, port: int, token: str) -> Iterator[None]:
+        """Keeps a running server's token where only the owner's programs can read it."""
+        path = self.folder / f"token-{port}"
+        with self._reporting_faults(), replacing(path) as scratch:
+            scratch.touch(mode=0o600)
+            scratch.write_text(token, encoding="ascii")
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
     def image_path(self, case: StoredCase) -> Path:
         return self._images / case.file
 
@@ -129,6 +141,7 @@ class Workspace:
         with self._transaction("IMMEDIATE") as db:
             if not (self._images / file).is_file():
                 with replacing(self._images / file) as scratch:
+                    scratch.touch(mode=0o600)
                     shutil.copyfile(source, scratch)
                 sync_folder(self._images)
             query = "SELECT position, id FROM cases WHERE file = ?"
@@ -241,8 +254,9 @@ class Workspace:
                         f"{self.folder} holds other files, and no {DATABASE_FILE}. "
                         "Name a new or empty folder with --workspace."
                     )
-                self.folder.chmod(0o700)
                 self._database.touch(mode=0o600)
+            self.folder.chmod(0o700)  # at each start, since a restored backup may be open to all
+            self._database.chmod(0o600)
 
     def _check_schema(self, db: sqlite3.Connection) -> None:
         ((version,),) = db.execute("PRAGMA user_version")
