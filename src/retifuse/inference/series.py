@@ -34,7 +34,7 @@ def join_series(
     queue: deque[_Group[T]] = deque()
     awaited: dict[tuple[str, ...] | None, _Group[T]] = {}
     for number, (source, rows) in enumerate(files):
-        row, key = rows[0], _series_key(rows)
+        row, key = rows[0], series_key(rows)
         group = awaited.get(key)
         if not group or row.position in group.files:  # a repeated position starts another copy
             queue.append(group := _Group(key))
@@ -53,7 +53,8 @@ def join_series(
         yield from _joined(group)
 
 
-def _series_key(rows: list[Prediction]) -> tuple[str, ...] | None:
+def series_key(rows: list[Prediction]) -> tuple[str, ...] | None:
+    """What the files of one volume share. None if a file with these rows cannot be a slice."""
     row, *others = rows
     if others or not row.series or row.modality == "fundus" or row.role != "picture":
         return None
