@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from device_files import TOMOGRAPHY, dicom, item, write_dicom, write_e2e, write_vol
+from device_files import TOMOGRAPHY, dicom, item, write_dicom, write_e2e, write_series, write_vol
 from drawing import bscan, fundus, save
 from PIL import Image
 from servers import program, wait_for
@@ -255,6 +255,39 @@ def test_each_mark_of_a_volume_leads_to_its_slice(visit, station, tmp_path, coun
         expect(answer).to_contain_text(f"Slice {number} of")
 
 
+def test_a_dropped_series_is_one_volume_that_is_cleared_only_at_its_end(visit, station, tmp_path):
+    paths = write_series(tmp_path / "in", [bscan(seed) for seed in range(4)])
+    page, held = visit(), []
+    page.route("**/complete", lambda route: held.append(route))
+    drop(page, tmp_path / "in")
+    expect(page.locator("#slice-answer")).to_contain_text("of 4")
+    expect(page.locator("#verdict")).to_have_class("review")
+    wait_for(lambda: page.wait_for_timeout(20) or held)
+    held[0].continue_()
+    expect(page.locator("#verdict")).to_have_class("clear")
+    opened(page, f"in/{paths[0].name}").keyboard.press("c")
+    reviewed(page, "Normal")
+
+    late = write_series(tmp_path / "late", [bscan(seed, "DME") for seed in (4, 5)], start=5)
+    station.api.post("/files", files=[("files", (one.name, one.read_bytes())) for one in late])
+    expect(page.locator("#slice-answer")).to_contain_text("of 6: Macular oedema")
+    expect(page.locator("#verdict")).to_have_class("refer")
+    expect(page.locator("#notes")).to_contain_text("That reading no longer counts")
+    expect(page.locator("#worklist button")).to_have_count(1)
+
+
+def test_a_series_with_a_failed_upload_is_not_cleared_before_the_retry(visit, station, tmp_path):
+    paths = write_series(tmp_path, [bscan(seed) for seed in range(3)])
+    page = visit()
+    page.route("**/files?*", lambda route: route.fulfill(status=500), times=1)
+    with page.expect_response("**/complete"):
+        page.locator("#files").set_input_files(paths)
+    assert station.worklist()["counts"]["review"] == 1
+    page.get_by_role("button", name="Try again").click()
+    expect(page.locator("#slice-answer")).to_contain_text("of 3")
+    expect(page.locator("#verdict")).to_have_class("clear")
+
+
 def test_oct_is_drawn_at_its_true_aspect(visit, station, tmp_path):
     pytest.importorskip("eyepy", reason="needs the devices extra")
     station.add("a.vol", write_vol(tmp_path / "a.vol", [bscan(1)]))
@@ -285,14 +318,14 @@ def test_a_moved_file_or_a_refusal_holds_up_no_other(visit, station, tmp_path, s
     paths = [save(tmp_path / f"{seed}.png", fundus(seed)) for seed in range(5)]
     page, held = visit(), []
     page.route("**/intake", lambda route: held.append(route))
-    page.route("**/files", lambda route: route.fulfill(status=status, body="<h1>Bad gateway"))
+    page.route("**/files?*", lambda route: route.fulfill(status=status, body="<h1>Bad gateway"))
     page.locator("#files").set_input_files(paths)
     wait_for(lambda: page.wait_for_timeout(20) or held)
     paths[0].rename(tmp_path / "elsewhere.png")
     held[0].continue_()
     for words in (f"error {status}", "0.png was not added. It cannot be read, or was moved"):
         expect(page.get_by_text(words)).to_be_in_viewport(ratio=1)
-    page.unroute("**/files")
+    page.unroute("**/files?*")
     expect(page.locator("#intake-summary")).to_have_text("Files: 4 added, 1 failed")
     expect(page.locator("#alerts p")).to_have_count(1)
 

@@ -1,4 +1,4 @@
-"""A DICOM storage node. A file's folder is its state, so a kill at any moment loses nothing.
+"""A DICOM storage node. The folder of a file shows its state, so a kill loses nothing.
 
 inbox/ holds acknowledged images until the workspace has them and their report is in outbox/, which
 holds reports until the PACS has them; then they move to reports/. A damaged image moves to failed/.
@@ -11,28 +11,36 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from pydicom import uid
 from pydicom.filereader import read_file_meta_info
 from pynetdicom import AE, ALL_TRANSFER_SYNTAXES, evt
+from pynetdicom.association import Association
 from pynetdicom.events import Event
 
 from retifuse.errors import RetifuseError
-from retifuse.files import PARTIAL_SUFFIX, claimed_folder, replacing, sync_folder
+from retifuse.files import PARTIAL_SUFFIX, claimed_folder, file_digest, replacing, sync_folder
 from retifuse.images.dicom import MODALITY_OF_CLASS, can_decode
 from retifuse.inference.predictions import Prediction
+from retifuse.inference.series import series_key
 from retifuse.inference.structured_report import ReportWriter
 from retifuse.progress import log
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.pacs import AE_TITLE, Peer, ReportSender, is_over_limit
+from retifuse.serving.series import join_files
 from retifuse.serving.station.workspace import Workspace
 
 RETRY_SECONDS = 10
 MAX_ASSOCIATIONS = 64
+# DICOM marks no end of a series. It has ended if no file comes for this long.
+SERIES_WAIT_SECONDS = 30
+_OPEN_SERIES_WAIT_SECONDS = 300  # while its sender is still connected
+_REMEMBERED_SERIES = 100  # after their report, for slices that come late
 _SUCCESS, _OUT_OF_RESOURCES = 0, 0xA700
 _BATCH_SIZE = 16
 _VERIFICATION = "1.2.840.10008.1.1"
@@ -53,6 +61,24 @@ _LOSSLESS = (
 )
 
 
+@dataclass
+class _Series:
+    """A DICOM series with one file for each B-scan."""
+
+    rows: dict[str, Prediction] = field(default_factory=dict)  # by the digest of each file
+    waiting: dict[Path, str] = field(default_factory=dict)  # the digests of its files in inbox/
+    case_ids: set[int] = field(default_factory=set)  # in the workspace
+    stored_slices: int = 0  # in the workspace, which also knows those from before a restart
+    sender: Association | None = None  # of the latest file; None if that came before a restart
+    latest_time: float = 0
+
+    @property
+    def has_ended(self) -> bool:
+        is_open = self.sender and self.sender.is_established
+        wait = _OPEN_SERIES_WAIT_SECONDS if is_open else SERIES_WAIT_SECONDS
+        return time.monotonic() - self.latest_time >= wait
+
+
 class DicomNode:
     def __init__(
         self,
@@ -69,6 +95,9 @@ class DicomNode:
         self._reports, self._failed = folder / "reports", folder / "failed"
         self._stopping, self._troubles = threading.Event(), dict[str, str]()
         self._arrived, self._written = threading.Event(), threading.Event()
+        self._series: dict[tuple[str, ...], _Series] = {}  # the most recent last
+        self._senders: dict[Path, Association] = {}  # of the images that are not yet predicted
+        self._refused_senders = WeakSet[Association]()  # an image of theirs could not be stored
         logging.getLogger("pynetdicom").setLevel(logging.CRITICAL)  # its messages quote data sets
         self._receiver = AE(AE_TITLE)
         self._receiver.maximum_associations = MAX_ASSOCIATIONS
@@ -128,11 +157,15 @@ class DicomNode:
         return counts | {"trouble": "; ".join(filter(None, troubles))}
 
     def _store(self, event: Event) -> int:
+        path = self._inbox / f"{time.time_ns()}-{uuid.uuid4().hex}.dcm"
+        self._senders[path] = event.assoc
         try:
-            with replacing(self._inbox / f"{time.time_ns()}-{uuid.uuid4().hex}.dcm") as scratch:
+            with replacing(path) as scratch:
                 scratch.write_bytes(event.encoded_dataset())
             sync_folder(self._inbox)
         except OSError as error:
+            self._senders.pop(path, None)
+            self._refused_senders.add(event.assoc)
             self._set_trouble("Receiving", _describe(error))
             return _OUT_OF_RESOURCES
         self._set_trouble("Receiving", "")
@@ -160,17 +193,60 @@ class DicomNode:
         folder = self._outbox if self._sender else self._reports
         folder.mkdir(mode=0o700, exist_ok=True)  # it may have been archived
         writer = ReportWriter(self._batcher.predictor, folder)
-        while not self._stopping.is_set() and (
-            paths := sorted(self._inbox.glob("*.dcm"))[:_BATCH_SIZE]
-        ):
+        while paths := self._new_images()[:_BATCH_SIZE]:
+            if self._stopping.is_set():
+                return
             for path, future in [(path, self._batcher.submit("", path)) for path in paths]:
-                if self._workspace and os.access(path, os.R_OK) and path.is_file():
-                    self._workspace.add(path, _named(future.result(), path))
-                if problem := _write_report(writer, path, future.result()):
-                    log.error("%s is set aside: %s", _move(path, self._failed), problem)
-                else:
-                    path.unlink()
-                self._written.set()
+                self._accept(writer, path, future.result())
+                self._senders.pop(path, None)
+        for series in self._series.values():
+            if series.waiting and series.has_ended:
+                self._report_series(writer, series)
+        reported = [key for key, series in self._series.items() if not series.waiting]
+        for key in reported[:-_REMEMBERED_SERIES]:
+            del self._series[key]
+
+    def _new_images(self) -> list[Path]:
+        waiting = {path for series in self._series.values() for path in series.waiting}
+        return sorted(set(self._inbox.glob("*.dcm")) - waiting)
+
+    def _accept(self, writer: ReportWriter, path: Path, rows: list[Prediction]) -> None:
+        """Stores an image's cases, and reports on it unless it must wait for its series."""
+        cases = []
+        if self._workspace and os.access(path, os.R_OK) and path.is_file():
+            cases, _ = self._workspace.add(path, _named(rows, path), is_complete=False)
+        if not (key := series_key(rows)):
+            self._finish(path, _write_report(writer, path, rows) or _pixel_problem(rows[0]))
+            return
+        digest = file_digest(path)
+        self._series[key] = series = self._series.pop(key, _Series())
+        series.rows[digest], series.waiting[path] = rows[0], digest
+        series.sender, series.latest_time = self._senders.get(path), time.monotonic()
+        for case in cases:
+            series.case_ids.add(case.id)
+            series.stored_slices = max(series.stored_slices, len(case.slices))
+
+    def _report_series(self, writer: ReportWriter, series: _Series) -> None:
+        sender = series.sender
+        is_sent = bool(sender and not sender.is_aborted and sender not in self._refused_senders)
+        if self._workspace and is_sent:
+            self._workspace.complete_series(series.case_ids)
+        paths = {digest: path for path, digest in series.waiting.items() if path.exists()}
+        is_complete, problems = is_sent and len(series.rows) >= series.stored_slices, {}
+        for rows in join_files(series.rows, is_complete=is_complete):
+            if digests := [row.case.path.name for row in rows if row.case.path.name in paths]:
+                problems |= dict.fromkeys(digests, _write_report(writer, paths[digests[0]], rows))
+        for path, digest in list(series.waiting.items()):
+            if path.exists():
+                self._finish(path, problems[digest] or _pixel_problem(series.rows[digest]))
+            del series.waiting[path]
+
+    def _finish(self, image: Path, problem: str) -> None:
+        if problem:
+            log.error("%s is set aside: %s", _move(image, self._failed), problem)
+        else:
+            image.unlink()
+        self._written.set()
 
     def _deliver(self) -> None:
         if not self._sender:
@@ -185,7 +261,7 @@ class DicomNode:
 
 
 def _named(rows: Sequence[Prediction], image: Path) -> list[Prediction]:
-    """By the UID under which it was sent, which finds it in the PACS."""
+    """The rows, named by the image's SOP Instance UID, by which the PACS knows it."""
     name = image.stem
     with suppress(Exception):  # pydicom raises every kind of exception on a damaged file
         name = read_file_meta_info(image).MediaStorageSOPInstanceUID
@@ -193,7 +269,7 @@ def _named(rows: Sequence[Prediction], image: Path) -> list[Prediction]:
 
 
 def _write_report(writer: ReportWriter, image: Path, rows: Sequence[Prediction]) -> str:
-    """What is wrong with this image; empty if nothing. A fault of the node's disk is raised."""
+    """Returns why this image gets no report, or else nothing. Raises if the node's disk fails."""
     try:
         sync_folder(writer.write(image, rows).parent)
     except OSError as error:
@@ -202,7 +278,11 @@ def _write_report(writer: ReportWriter, image: Path, rows: Sequence[Prediction])
         return f"it cannot be opened ({error.strerror}); check its rights"
     except Exception as error:  # one image must not block the inbox
         return _describe(error)
-    return "its pixels cannot be read; export it again" if rows[0].status == "error" else ""
+    return ""
+
+
+def _pixel_problem(row: Prediction) -> str:
+    return "its pixels cannot be read; export it again" if row.status == "error" else ""
 
 
 def _describe(error: Exception) -> str:

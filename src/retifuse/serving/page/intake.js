@@ -7,6 +7,7 @@ const SENDERS = 3;
 const OUTCOMES = { added: "added", known: "here already", passed_over: "passed over", failed: "failed" };
 const waiting = [];
 let uploads = []; // each { name, file }, and in the end its `outcome`
+const unfinished = new Set(); // { folder, id } for each case that may still get more slices
 let senders = 0;
 let maxBytes = Infinity;
 let onAdded;
@@ -91,6 +92,19 @@ async function keepSending() {
     showProgress();
   }
   senders--;
+  if (!isSending()) await completeSeries();
+}
+
+const folderOf = (name) => name.slice(0, name.lastIndexOf("/") + 1);
+
+// The server clears no DICOM series until it has all files. A file that failed may be one of them.
+async function completeSeries() {
+  const failed = new Set(uploads.filter(({ outcome }) => outcome === "failed").map(({ name }) => folderOf(name)));
+  const held = new Set([...unfinished].filter(({ folder }) => failed.has(folder)).map(({ id }) => id));
+  const complete = [...unfinished].filter(({ id }) => !held.has(id));
+  for (const one of complete) unfinished.delete(one);
+  await call("workspace/complete", { json: complete.map(({ id }) => id) });
+  onAdded();
 }
 
 async function send(upload) {
@@ -104,8 +118,9 @@ async function send(upload) {
   if (file.size + 4096 > maxBytes) throw new Error(`It is larger than the server's limit of ${maxBytes / 2 ** 20} MB.`);
   const body = new FormData();
   body.append("files", file, name);
-  const [{ outcome, cases }] = await attempt("workspace/files", { method: "POST", body });
-  Object.assign(upload, { outcome, cause: outcome === "known" && `The same file as ${cases[0].name}.` });
+  const [{ outcome, cases }] = await attempt("workspace/files?more=true", { method: "POST", body });
+  for (const { id } of cases) unfinished.add({ folder: folderOf(name), id });
+  Object.assign(upload, { outcome, cause: outcome === "known" && `It is already in the case ${cases[0]?.name}.` });
   onAdded();
 }
 

@@ -87,6 +87,28 @@ function back() {
   });
 }
 
+// A DICOM series grows while its files arrive.
+function update(one, latest) {
+  const hasGrown = latest && latest.version !== one.version;
+  Object.assign(one, latest);
+  if (hasGrown && one === open) showPictures(one);
+}
+
+let isReloading = false;
+
+function reloadOpenCase() {
+  if (isReloading) return;
+  isReloading = true;
+  inTurn(async () => {
+    const one = open;
+    const latest = one && (await fetchCase(one.id).catch(() => null));
+    isReloading = false;
+    if (!latest || unsaved) return;
+    update(one, latest);
+    showPanel(one);
+  });
+}
+
 // Sends a change to the open case. While the server is away, it waits and says so.
 function change(send) {
   const one = open;
@@ -94,11 +116,11 @@ function change(send) {
   const slow = setTimeout(() => warn("saving", "Your last reading is not saved yet. Keep this page open."), 2000);
   inTurn(async () => {
     try {
-      Object.assign(one, await send(one));
+      update(one, await send(one));
       withdraw("case");
     } catch (error) {
       report("case", `Not saved. ${error.message}`);
-      if (error.status === 409) Object.assign(one, await fetchCase(one.id));
+      if (error.status === 409) update(one, await fetchCase(one.id));
     } finally {
       clearTimeout(slow);
       if (!--unsaved) withdraw("saving");
@@ -109,10 +131,11 @@ function change(send) {
 }
 
 function read(reading) {
+  const { version } = open;
   change(async ({ id, readings }) => {
     const name = await reader();
     if (!name) throw new Error("A reading needs its reader's name.");
-    return call(`workspace/cases/${id}/readings`, { json: { ...reading, reader: name, replaces: readings.at(-1)?.id } });
+    return call(`workspace/cases/${id}/readings`, { json: { ...reading, reader: name, version, replaces: readings.at(-1)?.id } });
   });
 }
 
@@ -134,6 +157,8 @@ function onLoad({ patients, counts, is_empty, folder }) {
   else if (!open && !isMoving) $("empty").hidden = false;
   const own = open && patients.find(({ cases }) => cases.some(({ id }) => id === open.id));
   if (own && JSON.stringify(own) !== JSON.stringify(open.patient)) drawHeading(own);
+  const listed = own?.cases.find(({ id }) => id === open.id);
+  if (listed && (listed.version !== open.version || listed.model_action !== open.model_action)) reloadOpenCase();
 }
 
 function onDeleted(ids) {

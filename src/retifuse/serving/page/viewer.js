@@ -51,9 +51,11 @@ function applyLook() {
 }
 
 export function showPictures(one) {
+  if (one !== open) {
+    stage.setPicture(null); // never another case's picture
+    stage.fit();
+  }
   [open, slices, shown, layers] = [one, one?.slices ?? [], null, new Map()];
-  stage.setPicture(null); // never another case's picture
-  stage.fit();
   setState("loading", "Loading…");
   if (!one) return previews.clear();
   $("red-free").hidden = one.modality === "oct";
@@ -64,7 +66,7 @@ export function showPictures(one) {
   goToSlice(one.start);
 }
 
-export const prefetch = ({ id, start }) => preview(id, start).catch(() => {});
+export const prefetch = (one) => preview(one, one.start).catch(() => {});
 
 function setState(state, note) {
   $("picture-note").textContent = note;
@@ -79,12 +81,12 @@ async function fetchPicture(path) {
   return { ...JSON.parse(headers.get("Picture-Geometry")), bitmap: await createImageBitmap(blob) };
 }
 
-function preview(id, at) {
-  const path = `${frame(id, at)}/picture`;
-  const request = previews.get(path) ?? fetchPicture(path);
-  request.catch(() => previews.delete(path));
-  previews.delete(path);
-  previews.set(path, request);
+function preview({ id, version }, at) {
+  const [path, key] = [`${frame(id, at)}/picture`, `${id} ${version} ${at}`];
+  const request = previews.get(key) ?? fetchPicture(path);
+  request.catch(() => previews.delete(key));
+  previews.delete(key);
+  previews.set(key, request);
   if (previews.size > KEPT_PREVIEWS) previews.delete(previews.keys().next().value);
   return request;
 }
@@ -133,9 +135,10 @@ async function loadPicture() {
   if (loadingFor === one) return;
   loadingFor = one;
   while (one === open && shown?.index !== index) {
-    const at = index;
-    const [picture, error] = await preview(one.id, at).then((found) => [found], (cause) => [null, cause]);
+    const [at, { version }] = [index, one];
+    const [picture, error] = await preview(one, at).then((found) => [found], (cause) => [null, cause]);
     if (one !== open) return;
+    if (version !== one.version) continue;
     shown = { index: at, picture };
     stage.setPicture(picture);
     const failure = error?.status === 422 ? capital(error.message) : `The picture could not be loaded. ${error?.message}`;
@@ -148,7 +151,7 @@ async function loadPicture() {
   }
   loadingFor = null;
   showLayer();
-  for (const at of [index + 1, index - 1]) if (slices[at]) preview(one.id, at).catch(() => {});
+  for (const at of [index + 1, index - 1]) if (slices[at]) preview(one, at).catch(() => {});
 }
 
 async function loadDetail() {

@@ -81,12 +81,19 @@ class StoredCase:
     """One photograph, one B-scan or one volume."""
 
     id: int = 0
-    file: str = ""  # its image's name in the workspace
+    file: str = ""  # its image's name in the workspace; for a DICOM series, that of the first file
+    version: int = 0  # it grows when slices are added
     received: str = ""
     answer: Prediction
     scale: Scale | None  # of the model that answered
     slices: Sequence[Prediction] = ()
     readings: Sequence[Reading] = ()  # the latest, which counts, is last
+    outdated_readings: Sequence[Reading] = ()  # made before all slices had arrived
+
+    @property
+    def slice_files(self) -> list[str]:
+        """For a DICOM series, the file of each slice. Empty for any other case."""
+        return [row.case.path.name for row in self.slices if row.case.path.name]
 
     @property
     def reading(self) -> Reading | None:

@@ -54,12 +54,13 @@ def referrals(workspace: Workspace) -> bytes:
 def labels(workspace: Workspace) -> dict[LabelKind, list[Row]]:
     """The reviewed cases, as tables for `train`, `evaluate` and `calibrate`.
 
-    Volumes can be evaluated but not trained on. A table cannot name one series among several.
+    Volumes can be evaluated but not trained on. A row names one file, so it cannot stand for a
+    part of a file, or for a volume of several files.
     """
-    shared = workspace.files_with_several_cases()
+    left_out = workspace.cases_without_own_file()
     tables: dict[LabelKind, list[Row]] = {}
     for case in _cases(workspace, Filter(reviewed=True)):
-        if case.reading and case.modality and case.is_readable and case.file not in shared:
+        if case.reading and case.modality and case.is_readable and case.id not in left_out:
             kind: LabelKind = "volumes" if case.answer.frame == WHOLE_VOLUME else case.modality
             row: Row = {"image": str(workspace.image_path(case)), "label": case.reading.label}
             row |= _further_labels(case.reading) | case.answer.as_row(("patient", "eye", "date"))

@@ -51,12 +51,9 @@ class Pictures:
         self, case: StoredCase, index: int, full: bool
     ) -> tuple[bytes, str, dict[str, Any]]:
         """The encoded picture, its media type, and its geometry. Only a preview is lossy."""
-        frames = self._frames(case)
-        if index >= len(frames):
-            raise RetifuseError("This case has no picture to show.")
-        pixels, aspect = frames[index]
+        (pixels, aspect), count = self._frame(case, index)
         height, width = pixels.shape[:2]
-        geometry = {"width": width, "height": height, "aspect": aspect, "frames": len(frames)}
+        geometry = {"width": width, "height": height, "aspect": aspect, "frames": count}
         if full or max(height, width) <= PREVIEW_SIDE:
             return _encoded(pixels, "PNG", compress_level=1), "image/png", geometry
         preview = _encoded(at_most(pixels, PREVIEW_SIDE), "JPEG", quality=95, subsampling=0)
@@ -95,26 +92,35 @@ class Pictures:
             if model.name == case.answer.model:
                 path = self._workspace.image_path(case)
                 if case.slices:
-                    return model, self._frames(case)[index].pixels, label
+                    return model, self._frame(case, index)[0].pixels, label
                 frames = [frame for scan in self._predictor.read(path) for frame in scan.frames]
                 return model, frames[case.frames[index] - 1], label
         raise RetifuseError(f"Its model, {case.answer.model}, is no longer being served.")
 
-    def _frames(self, case: StoredCase) -> list[Frame]:
-        path = self._workspace.image_path(case)
-        if case.answer.status == "error":
-            return []
-        if not case.frames and sniff_format(path) != "dicom":  # a DICOM file has only one series
-            return []
+    def _frame(self, case: StoredCase, index: int) -> tuple[Frame, int]:
+        """The frame with this index, and the number of frames that the case has."""
+        if case.slice_files:
+            if index < len(case.slices) and case.slices[index].status != "error":
+                path = self._workspace.image_path(case, index)
+                return self._decoded_file(path, True)[0], len(case.slices)
+        elif case.answer.status != "error":
+            path = self._workspace.image_path(case)
+            if case.frames or sniff_format(path) == "dicom":  # a DICOM file has only one series
+                frames = self._decoded_file(path, bool(case.frames))
+                frames = [frames[number - 1] for number in case.frames] or frames
+                if index < len(frames):
+                    return frames[index], len(frames)
+        raise RetifuseError("There is no picture to show.")
+
+    def _decoded_file(self, path: Path, is_readable: bool) -> list[Frame]:
         with self._lock:
             if path not in self._decoded:
-                self._decoded[path] = _decode(path) if case.frames else _decode_refused(path)
+                self._decoded[path] = _decode(path) if is_readable else _decode_refused(path)
             self._decoded.move_to_end(path)
             older = list(self._decoded.items())[:-2]
             while sum(frame.pixels.nbytes for _, own in older for frame in own) > _CACHE_BYTES:
                 del self._decoded[older.pop(0)[0]]
-            frames = self._decoded[path]
-        return [frames[number - 1] for number in case.frames] or frames
+            return self._decoded[path]
 
 
 def _decode(path: Path) -> list[Frame]:

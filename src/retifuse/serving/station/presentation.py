@@ -75,6 +75,8 @@ def summary(case: StoredCase) -> Json:
         "title": case.title,
         "action": case.action,
         "is_reviewed": bool(case.reading),
+        "version": case.version,
+        "model_action": case.answer.action,
     }
 
 
@@ -87,6 +89,13 @@ def detail(workspace: Workspace, case: StoredCase, served: Sequence[Scale]) -> J
     for scale in offered:
         if scale:
             scales.setdefault(scale.modality, scale)
+    notes = [_reason(answer), _median_note(answer.main)]
+    notes += [
+        f"{one.reader} read this case as {one.title} before all of its slices had arrived. "
+        "That reading no longer counts."
+        for one in case.outdated_readings[-1:]
+        if not case.reading
+    ]
     return summary(case) | {
         "received": case.received,
         "patient": patient(workspace.same_patient(case), case.id),
@@ -95,7 +104,7 @@ def detail(workspace: Workspace, case: StoredCase, served: Sequence[Scale]) -> J
             "title": case.model_title,
             "action": answer.action,
             "is_uncertain": answer.status == "uncertain",
-            "notes": [note for note in (_reason(answer), _median_note(answer.main)) if note],
+            "notes": list(filter(None, notes)),
             "probabilities": {name: one.probabilities for name, one in answer.results.items()},
             "lesions": {display_name(name): count for name, count in answer.counts.items()},
         },

@@ -40,6 +40,7 @@ class NewReading(BaseModel):
     refer: bool = Field(default=False, description="For a reason that no task covers")
     note: str = Field(default="", max_length=1000)
     replaces: Number | None = Field(default=None, description="The id of the latest reading")
+    version: Number | None = Field(default=None, description="Of the case that the reader saw")
 
 
 async def _errors_as_responses() -> AsyncIterator[None]:
@@ -89,8 +90,12 @@ def create_router(  # noqa: C901 (each route counts as a branch)
         return {"passed_over": unwanted_paths(paths), "max_bytes": limiter.request_bytes}
 
     @router.post("/files", **upload_route("files", many=True))
-    async def add_files(request: Request) -> list[Json]:
-        """Predicts and keeps each file. It is `added`, `known` already, or `passed_over`."""
+    async def add_files(request: Request, more: bool = False) -> list[Json]:
+        """Predicts and stores each file. It is `added`, `known` already, or `passed_over`.
+
+        With `more`, further files of a DICOM series may follow. Its case is then not cleared
+        until its id is sent to `/complete`.
+        """
         outcomes: list[Json] = []
         async with store.receive(request, "files") as uploads:
             with limiter.slot():
@@ -99,11 +104,27 @@ def create_router(  # noqa: C901 (each route counts as a branch)
                         outcomes.append({"name": name, "outcome": "passed_over", "cases": []})
                         continue
                     rows = await asyncio.wrap_future(batcher.submit(name, path))
-                    cases, is_new = await run_in_threadpool(workspace.add, path, rows)
-                    listed = list(map(presentation.summary, cases))
+                    cases, is_new = await run_in_threadpool(
+                        workspace.add, path, rows, is_complete=False
+                    )
                     outcome = "added" if is_new else "known"
-                    outcomes.append({"name": name, "outcome": outcome, "cases": listed})
-        return outcomes
+                    outcomes.append({"name": name, "outcome": outcome, "cases": cases})
+                return await run_in_threadpool(finish_upload, outcomes, more)
+
+    def finish_upload(outcomes: list[Json], more: bool) -> list[Json]:
+        ids = {case.id for one in outcomes for case in one["cases"]}
+        if not more:
+            workspace.complete_series(ids)
+        latest = {case.id: presentation.summary(case) for case in workspace.cases(ids)}
+        return [
+            one | {"cases": [latest[case.id] for case in one["cases"] if case.id in latest]}
+            for one in outcomes
+        ]
+
+    @router.post("/complete")
+    def complete(ids: Annotated[list[Number], Body()]) -> None:
+        """Says that all files of these cases have been sent."""
+        workspace.complete_series(ids)
 
     @router.get("/worklist")
     def worklist(
@@ -137,10 +158,10 @@ def create_router(  # noqa: C901 (each route counts as a branch)
 
     @router.post("/cases/{case}/readings")
     def record(case: Number, new: NewReading) -> Json:
-        """409 if the case has a later reading than `replaces`."""
-        fields = new.model_dump(exclude={"model", "replaces"})
+        """409 if the case has a later reading than `replaces`, or another `version`."""
+        fields = new.model_dump(exclude={"model", "replaces", "version"})
         reading = Reading(scale=workspace.scale(new.model), **fields)
-        return detail(workspace.record(case, reading, new.replaces))
+        return detail(workspace.record(case, reading, new.replaces, new.version))
 
     @router.delete("/cases/{case}/readings/{reading}")
     def undo(case: Number, reading: Number) -> Json:
