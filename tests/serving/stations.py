@@ -2,7 +2,6 @@
 
 import csv
 import io
-import socket
 import threading
 from contextlib import ExitStack, closing
 
@@ -15,6 +14,7 @@ from servers import free_port
 from retifuse.serving.api import create_app
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.middleware import Access, Limits
+from retifuse.serving.server import create_listener
 from retifuse.serving.station.workspace import Workspace
 from retifuse.serving.uploads import UploadStore
 
@@ -52,7 +52,7 @@ class Station:
         }
         self.app = create_app(self.batcher, store, workspace=self.workspace, **options)
         server = uvicorn.Server(uvicorn.Config(self.app, log_config=None))
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", self.port)))
+        listener = stack.enter_context(create_listener("127.0.0.1", self.port))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         stack.callback(thread.join)

@@ -106,7 +106,8 @@ def test_a_failed_report_waits_for_its_retry_and_goes_last(tmp_path):
     assert (sender.due([], 0), sender.trouble) == (([], []), "")
 
 
-def test_a_failed_image_is_trouble_until_it_is_gone(start_node, tmp_path):
+def test_a_failed_image_is_trouble_until_it_is_gone(start_node, tmp_path, monkeypatch):
+    monkeypatch.setattr(dicom_node, "SERIES_WAIT_SECONDS", 0)
     (tmp_path / "inbox" / "1.dcm").mkdir(parents=True)  # it cannot be opened
     study = {"StudyInstanceUID": "1.2", "SeriesInstanceUID": "1.3"}
     write_dicom(tmp_path / "inbox" / "2.dcm", dicom(bscan(), TOMOGRAPHY, **study))

@@ -169,7 +169,11 @@ def test_the_manuals_orthanc_routes_an_image_and_gets_its_report(oct_stub, tmp_p
 
 
 @pytest.mark.parametrize("damage", ["pixels", "study"])
-def test_a_damaged_image_is_set_aside_and_holds_up_no_other(oct_stub, tmp_path, damage):
+def test_a_damaged_image_is_set_aside_and_holds_up_no_other(
+    oct_stub, tmp_path, damage, monkeypatch
+):
+    for wait in ("SERIES_WAIT_SECONDS", "RETRY_SECONDS"):  # a damaged file may be one B-scan
+        monkeypatch.setattr(f"retifuse.serving.dicom_node.{wait}", 0.1)
     broken, batcher, port = volume(), RequestBatcher(Predictor([oct_stub])), free_port()
     delattr(broken, "PixelData" if damage == "pixels" else "StudyInstanceUID")
     paths = [write_dicom(tmp_path / name, one) for name, one in (("a", broken), ("b", volume()))]

@@ -98,7 +98,7 @@ def test_from_a_drop_to_a_referral_list_that_outlasts_the_browser(visit, station
     page = visit(reader="")
     expect(page.locator("#empty")).to_contain_text(str(station.folder))
     drop(page, tmp_path / "day", save(tmp_path / MARKUP, bscan(3, "CNV")))
-    expect(page.locator("#intake-summary")).to_have_text("Files: 4 added, 1 here already")
+    expect(page.locator("#intake-summary")).to_have_text("Files: 4 added, 1 added before")
     expect(page.locator("#worklist b")).to_have_text(
         ["CNV", "Moderate NPDR", "No DR", "Unreadable"]
     )
@@ -358,7 +358,7 @@ def test_overlays_and_documents_in_a_folder_are_passed_over(visit, fundus_stub, 
     retifuse.load(fundus_stub).predict(photo, heatmaps=photo.parent, lesions=photo.parent)
     (photo.parent / "letter.docx").write_bytes(b"PK\3\4")
     drop(page := visit(), photo.parent)
-    expect(page.locator("#intake-summary")).to_have_text("Files: 1 added, 4 passed over")
+    expect(page.locator("#intake-summary")).to_have_text("Files: 1 added, 4 skipped")
     expect(page.locator("#worklist .path")).to_have_text(["day/a.png"])
     page.locator("#intake-summary").click()
     expect(page.locator("#intake-details")).to_contain_text("day/letter.docx")

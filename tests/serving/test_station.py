@@ -1,7 +1,9 @@
 """The workspace's routes, as the page uses them."""
 
 import io
+import json
 import re
+import socket
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +13,7 @@ from device_files import TOMOGRAPHY, dicom, write_dicom, write_e2e
 from drawing import bscan, fundus, save
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 from servers import free_port, wait_for
 from test_dicom_node import store, volume
 
@@ -23,6 +25,7 @@ from retifuse.inference.predictions import Prediction
 from retifuse.inference.predictor import Predictor
 from retifuse.presets import binary_task
 from retifuse.serving.dicom_node import DicomNode
+from retifuse.serving.server import create_listener
 from retifuse.serving.station.cards import render_card
 from retifuse.serving.station.cases import Reading, Scale, StoredCase
 from retifuse.tasks import Task, Thresholds
@@ -213,6 +216,32 @@ def test_each_series_of_a_file_is_a_case_with_its_own_pictures(station, tmp_path
     for case, files in ((right, 1), (right + 1, 0)):
         station.api.post("/deletions", json=[case])
         assert len(list(station.folder.glob("images/*"))) == files
+
+
+@pytest.mark.parametrize(("orientation", "size"), [(1, (3300, 2500)), (6, (2500, 3300))])
+def test_the_preview_of_a_large_jpeg_gives_the_size_of_the_full_picture(
+    station, tmp_path, orientation, size
+):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    photo = Image.fromarray(fundus(1)).resize((3300, 2500), Image.Resampling.NEAREST)
+    case = station.add("a.jpg", save(tmp_path / "a.jpg", photo, exif=exif))
+    for full in (False, True):
+        response = station.api.get(f"/cases/{case}/frames/0/picture", params={"full": full})
+        geometry = json.loads(response.headers["Picture-Geometry"])
+        assert (geometry["width"], geometry["height"]) == size
+        scale = 1 if full else 1600 / 3300
+        assert Image.open(io.BytesIO(response.content)).size == tuple(
+            round(scale * n) for n in size
+        )
+
+
+def test_connections_send_small_responses_without_delay():
+    with (
+        create_listener("127.0.0.1", 0) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_outlines_lie_around_the_lesions(station):

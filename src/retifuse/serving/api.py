@@ -28,7 +28,7 @@ PAGE = Path(__file__).with_name("page")
 
 
 class Row(BaseModel):
-    """As a row of `retifuse predict`, with the further columns of the model's tasks."""
+    """A row of `retifuse predict`. The model's tasks add further columns."""
 
     model_config = ConfigDict(extra="allow")
     file: str
@@ -68,7 +68,7 @@ def create_app(
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        """`degraded` while uploads are refused, or the DICOM node has `trouble`."""
+        """The status is `degraded` while uploads are refused or the DICOM node has a fault."""
         dicom = await run_in_threadpool(dicom_state)
         trouble = limiter.trouble or store.trouble
         status = "degraded" if trouble or dicom.get("trouble") else "ok"
@@ -84,8 +84,8 @@ def create_app(
     async def predict(request: Request, by: Unit = "image", roles: bool = False) -> JSONResponse:
         """A row for each image and each B-scan of a volume. A broken file gets an error row.
 
-        Nothing is kept. `by` sums them up by eye, patient or visit.
-        `roles` adds `role`, which is `slice` on the rows that the next summary stands for.
+        Nothing is stored. `by` gives one row for each eye, patient or visit instead.
+        `roles` adds the column `role`, which is `slice` for the B-scans of a volume.
         """
         columns = [*predictor.columns, *["role"] * roles]
         async with store.receive(request, "files") as uploads:
@@ -97,7 +97,7 @@ def create_app(
 
     @app.post("/v1/pictures", **upload_route("file"))
     async def pictures(request: Request) -> list[str]:
-        """Each frame of the file, as a JPEG data URL."""
+        """Each frame of the file as a JPEG data URL."""
         return await view(request, views.pictures)
 
     @app.post("/v1/heatmap", **upload_route("file"))

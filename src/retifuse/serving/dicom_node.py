@@ -33,6 +33,7 @@ from retifuse.progress import log
 from retifuse.serving.batcher import RequestBatcher
 from retifuse.serving.pacs import AE_TITLE, Peer, ReportSender, is_over_limit
 from retifuse.serving.series import join_files
+from retifuse.serving.station.cases import StoredCase
 from retifuse.serving.station.workspace import Workspace
 
 RETRY_SECONDS = 10
@@ -44,7 +45,7 @@ _REMEMBERED_SERIES = 100  # after their report, for slices that come late
 _SUCCESS, _OUT_OF_RESOURCES = 0, 0xA700
 _BATCH_SIZE = 16
 _VERIFICATION = "1.2.840.10008.1.1"
-# No model takes these, but their eyes must get a report that says so.
+# No model grades these images, but each must get a report that says so.
 _WIDE_FIELD = (
     uid.WideFieldOphthalmicPhotographyStereographicProjectionImageStorage,
     uid.WideFieldOphthalmicPhotography3DCoordinatesImageStorage,
@@ -152,7 +153,7 @@ class DicomNode:
         if counts["failed"]:
             troubles.append(
                 f"failed/ holds {counts['failed']} of the images, and the log says why; "
-                "move each to inbox/ once it is mended, or delete it"
+                "repair each and move it to inbox/, or delete it"
             )
         return counts | {"trouble": "; ".join(filter(None, troubles))}
 
@@ -212,7 +213,7 @@ class DicomNode:
 
     def _accept(self, writer: ReportWriter, path: Path, rows: list[Prediction]) -> None:
         """Stores an image's cases, and reports on it unless it must wait for its series."""
-        cases = []
+        cases: list[StoredCase] = []
         if self._workspace and os.access(path, os.R_OK) and path.is_file():
             cases, _ = self._workspace.add(path, _named(rows, path), is_complete=False)
         if not (key := series_key(rows)):
@@ -232,7 +233,8 @@ class DicomNode:
         if self._workspace and is_sent:
             self._workspace.complete_series(series.case_ids)
         paths = {digest: path for path, digest in series.waiting.items() if path.exists()}
-        is_complete, problems = is_sent and len(series.rows) >= series.stored_slices, {}
+        is_complete = is_sent and len(series.rows) >= series.stored_slices
+        problems: dict[str, str] = {}
         for rows in join_files(series.rows, is_complete=is_complete):
             if digests := [row.case.path.name for row in rows if row.case.path.name in paths]:
                 problems |= dict.fromkeys(digests, _write_report(writer, paths[digests[0]], rows))
@@ -243,7 +245,7 @@ class DicomNode:
 
     def _finish(self, image: Path, problem: str) -> None:
         if problem:
-            log.error("%s is set aside: %s", _move(image, self._failed), problem)
+            log.error("An image was moved to %s: %s", _move(image, self._failed), problem)
         else:
             image.unlink()
         self._written.set()
@@ -252,7 +254,7 @@ class DicomNode:
         if not self._sender:
             return
         new, retries = self._sender.due(self._outbox.glob("*.dcm"), RETRY_SECONDS)
-        # Each retry may last until its timeout, so they give way to a report that is written.
+        # A retry may last until its timeout, so retries stop when a new report is written.
         queue = chain(new, takewhile(lambda _: not self._written.is_set(), retries))
         for path in self._sender.send(takewhile(lambda _: not self._stopping.is_set(), queue)):
             _move(path, self._reports)
@@ -275,7 +277,7 @@ def _write_report(writer: ReportWriter, image: Path, rows: Sequence[Prediction])
     except OSError as error:
         if str(error.filename) != str(image):
             raise
-        return f"it cannot be opened ({error.strerror}); check its rights"
+        return f"it cannot be opened ({error.strerror}); check its permissions"
     except Exception as error:  # one image must not block the inbox
         return _describe(error)
     return ""
@@ -290,7 +292,7 @@ def _describe(error: Exception) -> str:
     if isinstance(error, RetifuseError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.strerror}; check the space and the rights of --dicom-folder"
+        return f"{error.strerror}; check the free space and the permissions of --dicom-folder"
     return f"an unexpected {type(error).__name__} in retifuse; please report it"
 
 
@@ -301,7 +303,7 @@ def _move(path: Path, folder: Path) -> Path:
 
 def _log_rejection(event: Event) -> None:
     caller = event.assoc.requestor
-    cause = "its title is not a --dicom-caller"
+    cause = "its AE title was not given with --dicom-caller"
     if is_over_limit(event.assoc):
         cause = f"{MAX_ASSOCIATIONS} associations are open already; let it try again later"
     log.warning("%r at %s was refused: %s.", caller.ae_title, caller.address, cause)
@@ -310,4 +312,7 @@ def _log_rejection(event: Event) -> None:
 def _log_unsupported_contexts(event: Event) -> None:
     if not event.assoc.accepted_contexts:
         offered = {uid.UID(str(one.abstract_syntax)).name for one in event.assoc.rejected_contexts}
-        log.warning("A sender offered only what is not read: %s.", ", ".join(sorted(offered)[:3]))
+        log.warning(
+            "A sender offered no supported image type or compression: %s.",
+            ", ".join(sorted(offered)[:3]),
+        )

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 WORKSPACE_PREFIX = "/v1/workspace"
 _POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
 _MIN_BYTES_PER_SECOND = 1024
-_UPLOAD_ROUTES = ("/predict", "/pictures", "/heatmap", "/files")  # others hold their body in memory
+_UPLOAD_ROUTES = ("/predict", "/pictures", "/heatmap", "/files")  # these write their body to disk
 _RETRY, _CLOSE = {"Retry-After": "2"}, {"Connection": "close"}
 
 
@@ -70,7 +70,7 @@ class RequestLimiter:
 
     @contextmanager
     def slot(self) -> Iterator[None]:
-        """A place among the waiting requests."""
+        """Counts this request as waiting, or raises if too many are."""
         self.check()
         self._waiting += 1
         try:
@@ -79,7 +79,7 @@ class RequestLimiter:
             self._waiting -= 1
 
     def limit_body(self, receive: Receive, is_upload: bool = True) -> Receive:
-        """Waiting for data uses up an allowance of time, and the data that arrives restores it."""
+        """Ends an upload that is too large, has stalled, or is slower than the minimum rate."""
         received, allowance = 0, self._limits.stall_seconds
         now = asyncio.get_running_loop().time
 
@@ -117,9 +117,11 @@ class RequestLimiter:
             self._reads.pop(timeout, None)
 
     def _check_size(self, size: int, is_upload: bool) -> None:
-        most = self.request_bytes if is_upload else min(self.request_bytes, self._limits.json_bytes)
-        if size > most:
-            detail = f"A request may hold {most / 2**20:g} MB. Send fewer files at a time."
+        limit = (
+            self.request_bytes if is_upload else min(self.request_bytes, self._limits.json_bytes)
+        )
+        if size > limit:
+            detail = f"A request may hold at most {limit / 2**20:g} MB. Send fewer files at a time."
             raise HTTPException(413, detail)
 
 

@@ -1,4 +1,4 @@
-"""Sending reports to a PACS. A report that it does not take holds up no other."""
+"""Sending reports to a PACS. A report that fails does not delay the others."""
 
 import re
 import time
@@ -57,7 +57,7 @@ class ReportSender:
         )
 
     def due(self, reports: Iterable[Path], retry_seconds: float) -> tuple[list[Path], list[Path]]:
-        """The new reports, and the failed ones whose pause is over, the longest waiting first."""
+        """The new reports, and the failed ones that are due for a retry, the oldest first."""
         paths = set(reports)
         self._failures = {path: one for path, one in self._failures.items() if path in paths}
         latest = time.monotonic() - retry_seconds
@@ -98,10 +98,11 @@ class ReportSender:
             if is_over_limit(association):
                 raise RetifuseError("the PACS has too many associations open; see its log")
             raise RetifuseError(
-                f"the PACS refuses us; check its title, and that it knows {AE_TITLE}"
+                "the PACS refuses the association; "
+                f"check its AE title, and that it allows the sender {AE_TITLE}"
             )
         if association.rejected_contexts:
-            raise RetifuseError("the PACS takes no Comprehensive SR; allow that class there")
+            raise RetifuseError("the PACS does not accept Comprehensive SR; allow that class there")
         if not association.is_established:
             raise RetifuseError("the PACS does not answer; check its host and port")
         return association

@@ -11,7 +11,7 @@ _INCOMPLETE = "more slices of this DICOM series may exist, so it is not cleared"
 
 
 def join_files(files: Mapping[str, Prediction], *, is_complete: bool) -> Iterator[list[Prediction]]:
-    """The rows of each volume, or of each file that stands alone, as `predict` joins them.
+    """The rows of each volume, or of each file that joins none, as `predict` joins them.
 
     `files` are those of one series, in the order of their arrival. Each row gets its file's key in
     `case.path`. A part of the series can be referred, but only the whole series is cleared.

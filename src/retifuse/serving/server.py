@@ -54,28 +54,25 @@ def serve(
         )
     if not local and dicom_port and not dicom_callers:
         raise RetifuseError(
-            f"Other machines can reach {host}. Name each that may send with --dicom-caller TITLE."
+            f"Other machines can reach {host}. Name each sender with --dicom-caller TITLE."
         )
     if (pacs or dicom_callers) and not dicom_port:
         raise RetifuseError("--pacs and --dicom-caller belong to the DICOM node. Add --dicom-port.")
     predictor = load(*models).predictor
-    loaded = predictor.models()  # a damaged one must stop the start, not the first request
+    loaded = predictor.models()  # now, so that a damaged model stops the start
     with ExitStack() as stack:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = stack.enter_context(
-            _listen(lambda: socket.create_server((host, port), family=family), host, port)
-        )
+        listener = stack.enter_context(_listen(lambda: create_listener(host, port), host, port))
         port = listener.getsockname()[1]
         address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        # New at each start: an open page sends its token to whoever takes the port next.
+        # A new token at each start, since an open page sends it to the next program on this port.
         access = Access(
             token=token or secrets.token_urlsafe(32), is_api_open=not token, is_loopback=local
         )
-        kept = None
+        stored = None
         if workspace is not False:
-            kept = Workspace(default_folder() if workspace is True else Path(workspace), loaded)
+            stored = Workspace(default_folder() if workspace is True else Path(workspace), loaded)
             if not token:
-                stack.enter_context(kept.token_file(port, access.token))
+                stack.enter_context(stored.token_file(port, access.token))
                 address += f"/#token={access.token}"  # browsers send no fragment to the server
         batcher = RequestBatcher(predictor)
         stack.callback(batcher.close)
@@ -88,7 +85,7 @@ def serve(
 
             peer = Peer.parse(pacs) if pacs else None
             node = DicomNode(
-                batcher, Path(dicom_folder), callers=dicom_callers, pacs=peer, workspace=kept
+                batcher, Path(dicom_folder), callers=dicom_callers, pacs=peer, workspace=stored
             )
             _listen(lambda: stack.enter_context(node.listening(host, dicom_port)), host, dicom_port)
             dicom_state, destination = node.state, pacs or Path(dicom_folder, "reports")
@@ -99,16 +96,25 @@ def serve(
             open_uploads=max(max_waiting, Limits.open_uploads),
         )
         app = create_app(
-            batcher, store, access=access, limits=limits, workspace=kept, dicom_state=dicom_state
+            batcher, store, access=access, limits=limits, workspace=stored, dicom_state=dicom_state
         )
         # Not logged: Python shows no such message by default, and a log file may not be private.
-        print("Open" if kept else "The API is at", address, file=sys.stderr, flush=True)
-        if kept:
-            log.info("Images and readings are kept in %s until you delete them.", kept.folder)
+        print("Open" if stored else "The API is at", address, file=sys.stderr, flush=True)
+        if stored:
+            log.info("Images and readings are kept in %s until you delete them.", stored.folder)
         log.info("For research use only. Press Ctrl+C to stop the server.")
         # asyncio accepts a whole backlog at once; the default of 2,048 can use up the descriptors.
         config = uvicorn.Config(app, log_level="warning", access_log=False, backlog=128)
         uvicorn.Server(config).run([listener])
+
+
+def create_listener(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family)
+    # Connections inherit this; asyncio does not set it on a socket made in this way. Without it,
+    # the body of a response waits about 40 ms for the client to acknowledge the headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def _listen(start: Callable[[], T], host: str, port: int) -> T:
@@ -117,4 +123,6 @@ def _listen(start: Callable[[], T], host: str, port: int) -> T:
     except (OSError, OverflowError) as error:
         if getattr(error, "filename", None):
             raise
-        raise RetifuseError(f"Cannot listen on {host}:{port} ({error}). Choose another.") from error
+        raise RetifuseError(
+            f"Cannot listen on {host}:{port} ({error}). Choose another port."
+        ) from error

@@ -1,7 +1,7 @@
-"""Uploaded files, on disk for the time of their request and never longer than the server lives.
+"""Temporary files for uploads. Each is deleted when its request has been answered.
 
-The readers need paths, and no anonymous file has one on every system. So each server has a locked
-folder. A child process removes it when the server ends; if both are killed, the next start does.
+The image readers need paths, so each server has a private, locked folder. A child process removes
+it when the server ends. If both processes are killed, the next server to start removes it.
 """
 
 import os
@@ -23,7 +23,7 @@ from starlette.requests import ClientDisconnect
 
 MAX_FILES = 1000
 _PREFIX = "retifuse-uploads-"
-# Its input ends when the server does, whatever the cause.
+# The child process. Its standard input closes when the server ends, even after a kill.
 _CLEANER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 _ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     401: {"description": "The request needs the server's token"},
@@ -92,13 +92,13 @@ def upload_route(field: str, many: bool = False) -> dict[str, Any]:
 
 
 def _lock(root: Path) -> FileLock:
-    """The system frees it when its process ends."""
+    """The system releases this lock when its process ends."""
     return FileLock(root / "lock", timeout=0, thread_local=False)
 
 
 def _remove_stale_folders() -> None:
     for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # filelock's Timeout is one: that server is running
+        with suppress(OSError):  # includes filelock's Timeout, if that server is running
             is_own = sys.platform == "win32" or root.lstat().st_uid == os.getuid()
             if is_own and (root / "files").is_dir():
                 with _lock(root):
@@ -125,7 +125,7 @@ async def _save_files(request: Request, field: str, folder: Path) -> list[Upload
 
 
 class _PartWriter:
-    """Writes a field's files under numbers. Unlike Starlette's parser, it keeps none open."""
+    """Saves the files of one form field. Unlike Starlette's parser, it keeps no file open."""
 
     def __init__(self, field: str, folder: Path) -> None:
         self.uploads: list[Upload] = []

@@ -1,4 +1,4 @@
-"""What the API gives besides rows: the models' descriptions, and pictures of an upload."""
+"""The API's descriptions of models, and its pictures of an uploaded file."""
 
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,6 @@ def pictures(path: Path) -> list[str]:
 def heatmap(predictor: Predictor, path: Path, frame: int, label: str) -> str:
     frames = list(frames_of(predictor, path, _SIDE))
     if frame > len(frames) or label not in frames[frame - 1][0].classes:
-        raise RetifuseError(f"The file has no frame {frame}, or its model no class {label!r}.")
+        raise RetifuseError(f"The file has no frame {frame}, or the model has no class {label!r}.")
     model, pixels, shown = frames[frame - 1]
     return as_data_url(explain(model, pixels, label, shown).overlay(), _SIDE)

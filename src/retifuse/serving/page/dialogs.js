@@ -44,7 +44,7 @@ async function showDownloads() {
     element("dt", {}, element("button", { onclick: () => download(file) }, title)),
     element("dd", {}, text),
   ];
-  const caution = undecided ? ` It lacks the ${count(undecided, "case")} that nobody has decided yet, under Review.` : "";
+  const caution = undecided ? ` It does not include the ${count(undecided, "case")} with the action Review.` : "";
   $("tables").replaceChildren(
     ...entry("Referral list", "referrals.csv", `${count(referrals, "case")} to refer, photographs and OCT together.${caution}`),
     ...entry("All results", "results.csv", `${count(cases, "case")}, with each slice and every probability.`),

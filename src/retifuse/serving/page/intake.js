@@ -1,10 +1,10 @@
-// From a drop or a choice of files to the workspace.
+// Uploads the files that are dropped or chosen, and shows the progress.
 import { dismissal, warn, withdraw } from "./alerts.js";
 import { $, count, element, pause } from "./dom.js";
 import { RETRY_MILLISECONDS, attempt, call, setTrouble } from "./server.js";
 
 const SENDERS = 3;
-const OUTCOMES = { added: "added", known: "here already", passed_over: "passed over", failed: "failed" };
+const OUTCOMES = { added: "added", known: "added before", passed_over: "skipped", failed: "failed" };
 const waiting = [];
 let uploads = []; // each { name, file }, and in the end its `outcome`
 const unfinished = new Set(); // { folder, id } for each case that may still get more slices
@@ -83,8 +83,8 @@ async function keepSending() {
       await send(upload);
       setTrouble(upload, null);
     } catch (error) {
-      setTrouble(upload, error.isPassing && error);
-      if (error.isPassing) {
+      setTrouble(upload, error.isTemporary && error);
+      if (error.isTemporary) {
         waiting.push(upload); // last, so that one bad file holds up no other
         await pause(RETRY_MILLISECONDS);
       } else Object.assign(upload, { outcome: "failed", cause: error.message });
@@ -132,7 +132,7 @@ function showProgress() {
   setTimeout(() => {
     isDrawDue = false;
     const groups = Object.groupBy(uploads, ({ outcome }) => outcome ?? "waiting");
-    const parts = Object.entries({ ...OUTCOMES, waiting: "to go" }).filter(([key]) => groups[key]);
+    const parts = Object.entries({ ...OUTCOMES, waiting: "waiting" }).filter(([key]) => groups[key]);
     $("intake").hidden = false;
     Object.assign($("progress"), { max: uploads.length, hidden: !groups.waiting });
     $("progress").value = uploads.length - (groups.waiting?.length ?? 0);
@@ -163,7 +163,7 @@ function showDetails() {
   $("intake-details").querySelector("dl").replaceChildren(
     ...rows.slice(0, 2000).flatMap(({ name, cause }) => [
       element("dt", {}, name),
-      element("dd", {}, cause || "Passed over: a hidden file, an overlay made by retifuse, or no image."),
+      element("dd", {}, cause || "Skipped, because it is a hidden file, an overlay made by retifuse, or not an image."),
     ]),
   );
   $("intake-details").showModal();

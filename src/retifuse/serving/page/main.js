@@ -9,7 +9,7 @@ import { call } from "./server.js";
 import { goToSlice, pictureState, prefetch, showPictures, startViewer } from "./viewer.js";
 import { filterQuery, markOpen, neighbour, refresh, startWorklist } from "./worklist.js";
 
-const trail = []; // the cases that were open before
+const visited = []; // the cases that were open before
 const skipped = new Set(); // left with Next, so that it does not lead straight back to them
 let open = null;
 let isMoving = false;
@@ -17,7 +17,7 @@ let unsaved = 0;
 let queue = Promise.resolve();
 
 // Saving and moving on happen in the order in which they were asked for.
-function inTurn(work) {
+function enqueue(work) {
   queue = queue.then(work).catch((error) => report("case", error.message));
 }
 
@@ -34,7 +34,7 @@ function move(find) {
   isMoving = true;
   $("case").ariaBusy = "true";
   drawControls();
-  inTurn(async () => {
+  enqueue(async () => {
     try {
       const found = await find();
       if (found !== undefined) show(found);
@@ -47,16 +47,17 @@ function move(find) {
 }
 
 function show(one) {
-  if (open && one && open.id !== trail.at(-1)) trail.push(open.id);
+  if (open && one && open.id !== visited.at(-1)) visited.push(open.id);
   open = one;
   withdraw("end");
   $("case").hidden = !one;
   $("empty").hidden = Boolean(one);
   history.replaceState(null, "", one ? `#${one.id}` : location.pathname);
   if (one) showPanel(one);
-  showPictures(one);
+  const isShown = showPictures(one);
   markOpen(one?.id ?? 0);
-  if (one) fetchNext(one.id).then((ahead) => ahead && prefetch(ahead), () => {});
+  // Only afterwards, so that the next case's picture does not delay this one.
+  if (one) isShown.then(() => fetchNext(one.id)).then((ahead) => ahead && prefetch(ahead), () => {});
 }
 
 function choose(id) {
@@ -80,9 +81,9 @@ function next() {
 
 function back() {
   move(async () => {
-    if (!trail.length) return undefined;
-    const found = await fetchCase(trail.pop());
-    open = null; // so that it is not put on the trail
+    if (!visited.length) return undefined;
+    const found = await fetchCase(visited.pop());
+    open = null; // so that it is not added to `visited`
     return found;
   });
 }
@@ -99,7 +100,7 @@ let isReloading = false;
 function reloadOpenCase() {
   if (isReloading) return;
   isReloading = true;
-  inTurn(async () => {
+  enqueue(async () => {
     const one = open;
     const latest = one && (await fetchCase(one.id).catch(() => null));
     isReloading = false;
@@ -114,7 +115,7 @@ function change(send) {
   const one = open;
   unsaved++;
   const slow = setTimeout(() => warn("saving", "Your last reading is not saved yet. Keep this page open."), 2000);
-  inTurn(async () => {
+  enqueue(async () => {
     try {
       update(one, await send(one));
       withdraw("case");
@@ -163,7 +164,7 @@ function onLoad({ patients, counts, is_empty, folder }) {
 
 function onDeleted(ids) {
   const gone = new Set(ids);
-  trail.splice(0, Infinity, ...trail.filter((id) => !gone.has(id)));
+  visited.splice(0, Infinity, ...visited.filter((id) => !gone.has(id)));
   if (gone.has(open?.id)) show(null);
   else refresh();
 }

@@ -1,7 +1,7 @@
 // A volume's slices as a strip, with a mark for each finding. It is also the slider.
 import { $, COLOURS, freshContext, swatch } from "./dom.js";
 
-const LEAST_WIDTH = 3; // of a mark, so that one slice in 512 is seen and can be hit
+const MIN_WIDTH = 3; // of a mark, so that one slice in 512 is seen and can be hit
 const strip = $("marks");
 let slices = [];
 let kinds = []; // of mark, the least urgent first
@@ -28,7 +28,7 @@ export function showMarks(allSlices, allKinds, index) {
 
 function span(index) {
   const step = strip.clientWidth / slices.length;
-  const width = Math.max(LEAST_WIDTH, step > 6 ? step - 1 : step);
+  const width = Math.max(MIN_WIDTH, step > 6 ? step - 1 : step);
   return [(index + 0.5) * step - width / 2, width];
 }
 

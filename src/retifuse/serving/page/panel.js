@@ -101,13 +101,13 @@ export function drawControls() {
   // What may be recorded: `any` reading, only `ungradable`, or `none`.
   const [access, [main, ...further]] = [handlers.access(), scale().tasks];
   const isOwnScale = open.proposal?.model === draft.model;
-  const chance = (task, label) => (isOwnScale ? open.model.probabilities[task.name][label] : undefined);
+  const probability = (task, label) => (isOwnScale ? open.model.probabilities[task.name][label] : undefined);
   const recorded = latest()?.model === draft.model && latest().labels[main.name];
   $("scale").value = draft.model;
 
   fill($("grades"), main.choices.map(({ label, title, action }, at) => {
     const isUngradable = at === main.choices.length - 1;
-    const button = choice(isUngradable ? "u" : at < 10 && String(at), title, chance(main, label), label === recorded);
+    const button = choice(isUngradable ? "u" : at < 10 && String(at), title, probability(main, label), label === recorded);
     button.classList.add(toneOf(action));
     button.classList.toggle("proposed", isOwnScale && label === open.proposal.labels[main.name]);
     return Object.assign(button, { disabled: access !== "any" && !(isUngradable && access === "ungradable"), onclick: () => grade(label) });
@@ -124,7 +124,7 @@ export function drawControls() {
     }
     const [absent, present] = task.choices.map(({ label }) => label);
     const isOn = draft.labels[task.name] === present;
-    return toggle(FINDING_KEYS[at], task.title, chance(task, present), isOn, () => relabel(task, isOn ? absent : present));
+    return toggle(FINDING_KEYS[at], task.title, probability(task, present), isOn, () => relabel(task, isOn ? absent : present));
   });
   controls.push(toggle("r", "Refer anyway", undefined, draft.refer, () => amend({ refer: !draft.refer }), access === "none"));
   fill($("findings"), controls);

@@ -3,7 +3,7 @@ import { warn, withdraw } from "./alerts.js";
 import { $, ask, pause } from "./dom.js";
 
 export const RETRY_MILLISECONDS = 1500;
-const PASSING = [408, 429, 502, 503, 504];
+const TEMPORARY_STATUSES = [408, 429, 502, 503, 504];
 let asking = null;
 let calls = 0;
 
@@ -36,7 +36,7 @@ async function askForToken() {
   await asking;
 }
 
-// One try. An error that `isPassing` may go away by itself.
+// One try. An error that `isTemporary` is worth another.
 export async function attempt(path, { json, ...options } = {}) {
   if (json !== undefined) Object.assign(options, { method: "POST", body: JSON.stringify(json) });
   for (;;) {
@@ -49,14 +49,14 @@ export async function attempt(path, { json, ...options } = {}) {
       body = await response.blob();
     } catch (error) {
       if (error.name === "AbortError") throw error;
-      throw Object.assign(new Error("The server does not answer."), { isPassing: true });
+      throw Object.assign(new Error("The server does not answer."), { isTemporary: true });
     }
     const { ok, status } = response;
     const content = body.type === "application/json" ? JSON.parse(await body.text()) : body;
     if (ok) return options.withHeaders ? [content, response.headers] : content;
     if (status !== 401) {
       const text = typeof content.detail === "string" ? content.detail : `The server answers with error ${status}.`;
-      throw Object.assign(new Error(text), { status, isPassing: PASSING.includes(status) });
+      throw Object.assign(new Error(text), { status, isTemporary: TEMPORARY_STATUSES.includes(status) });
     }
     if (token === sessionStorage.token) await askForToken();
   }
@@ -68,7 +68,7 @@ const troubled = new Set();
 export function setTrouble(caller, error) {
   if (error) {
     troubled.add(caller);
-    warn("server", `${error.message} The page keeps trying, and will go on by itself.`);
+    warn("server", `${error.message} The page keeps trying, and will continue by itself.`);
   } else if (troubled.delete(caller) && !troubled.size) withdraw("server");
 }
 
@@ -79,7 +79,7 @@ export async function call(path, options) {
       try {
         return await attempt(path, options);
       } catch (error) {
-        if (!error.isPassing) throw error;
+        if (!error.isTemporary) throw error;
         setTrouble(caller, error);
         await pause(RETRY_MILLISECONDS);
       }

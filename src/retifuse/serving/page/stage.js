@@ -1,7 +1,7 @@
 // Drawing a picture and its layer, with zoom and pan by wheel, drag and pinch.
 import { $, COLOURS, freshContext } from "./dom.js";
 
-const MOST_SCREEN_PIXELS = 8; // for one pixel of the file
+const MAX_SCREEN_PIXELS = 8; // for one pixel of the file
 const stage = $("stage");
 const view = { zoom: 1, x: 0.5, y: 0.5 }; // 1 fits; x and y, as shares of the picture, are at the centre
 let picture = null; // { bitmap, width, height, aspect }
@@ -20,6 +20,7 @@ export function setPicture(next) {
 }
 
 export function setLayer(next) {
+  if (next === layer) return;
   layer = next;
   draw();
 }
@@ -53,7 +54,7 @@ export const zoomToOriginal = () => picture && zoomBy(originalZoom() / view.zoom
 export function zoomBy(factor, dx = 0, dy = 0) {
   if (!picture) return;
   const [[width, height], original] = [fitted(), originalZoom()];
-  const zoom = clamp(view.zoom * factor, Math.min(1, original), Math.max(4, MOST_SCREEN_PIXELS * original));
+  const zoom = clamp(view.zoom * factor, Math.min(1, original), Math.max(4, MAX_SCREEN_PIXELS * original));
   view.x += (dx / width) * (1 / view.zoom - 1 / zoom);
   view.y += (dy / height) * (1 / view.zoom - 1 / zoom);
   view.zoom = zoom;

@@ -4,7 +4,8 @@ import { showMarks, startMarks } from "./marks.js";
 import { call } from "./server.js";
 import * as stage from "./stage.js";
 
-const KEPT_PREVIEWS = 12;
+const KEPT_PREVIEWS = 24;
+const PREFETCHED_SLICES = [1, -1, 2, 3, 4, -2, -3, -4]; // counted from the one that is shown
 const WHEEL_STEP = 50;
 const previews = new Map();
 let open = null;
@@ -50,6 +51,7 @@ function applyLook() {
   stage.setLook({ isRedFree, isBrightened: isOn("brighten"), isTrueAspect: isOn("true-aspect") });
 }
 
+// Resolves when the first picture is shown.
 export function showPictures(one) {
   if (one !== open) {
     stage.setPicture(null); // never another case's picture
@@ -63,7 +65,7 @@ export function showPictures(one) {
   $("heatmap").hidden = !one.proposal;
   $("lesions").hidden = !Object.keys(one.model.lesions).length;
   applyLook();
-  goToSlice(one.start);
+  return goToSlice(one.start);
 }
 
 export const prefetch = (one) => preview(one, one.start).catch(() => {});
@@ -102,7 +104,7 @@ export function goToSlice(wanted) {
     showMarks(slices, open.marks, index);
   }
   showLayer();
-  loadPicture();
+  return loadPicture();
 }
 
 const stepSlice = (by) => goToSlice(index + by);
@@ -151,7 +153,15 @@ async function loadPicture() {
   }
   loadingFor = null;
   showLayer();
-  for (const at of [index + 1, index - 1]) if (slices[at]) preview(one, at).catch(() => {});
+  prefetchSlices(one, shown);
+}
+
+// One after another, so that a jump to a distant slice does not wait behind them.
+async function prefetchSlices(one, from) {
+  for (const step of PREFETCHED_SLICES) {
+    if (from !== shown) return;
+    if (slices[from.index + step]) await preview(one, from.index + step).catch(() => {});
+  }
 }
 
 async function loadDetail() {
@@ -178,7 +188,7 @@ async function showLayer() {
   try {
     if (!layers.has(path)) {
       note(`Drawing the ${name}…`);
-      await pause(150); // while slices go by, ask for none
+      if (slices.length > 1) await pause(150); // the reader may only be passing this slice
       const content = await call(path, { signal });
       const layer = kind === "heatmap" ? { heatmap: await createImageBitmap(content) } : { lesions: content };
       if (signal.aborted) return;

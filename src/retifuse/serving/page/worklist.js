@@ -24,7 +24,7 @@ export function startWorklist(callbacks) {
 
 export function markOpen(id) {
   openId = id;
-  draw();
+  for (const button of $("worklist").querySelectorAll("button")) button.ariaCurrent = String(button.name === String(id));
   $("worklist").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
   refresh();
 }
@@ -73,7 +73,7 @@ export async function refresh() {
 }
 
 function draw() {
-  const state = JSON.stringify([latest, filter, openId, page]);
+  const state = JSON.stringify([latest, filter, page]);
   if (state === drawn || !latest.counts) return;
   drawn = state;
   const { patients, pages, counts, is_empty } = latest;

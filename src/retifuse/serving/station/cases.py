@@ -1,4 +1,4 @@
-"""A kept case: the model's answer, the readings that override it, and what follows from both."""
+"""A stored case: the model's answer, the readings that override it, and the resulting action."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _GRADED = TaskResult(binary_task("graded"), ABSENT, {ABSENT: 1, PRESENT: 0})
 
 @dataclass(frozen=True)
 class Scale:
-    """The tasks of a model. They are kept with its cases, which outlive it."""
+    """A model's grading scale. It is stored, so that cases stay readable without the model."""
 
     model: str
     modality: Modality
@@ -62,7 +62,7 @@ class Reading:
 
     @property
     def action(self) -> Action | None:
-        """A finding to refer stands even on an ungradable picture."""
+        """A referable finding counts even on an ungradable picture."""
         main, *further = (action_for(*finding) for finding in self.findings)
         if self.refer or "refer" in further:
             return "refer"
@@ -128,32 +128,32 @@ class StoredCase:
 
     @property
     def urgency(self) -> float:
-        """Higher comes first: by action, then by the gravest finding, then by the model's risk."""
+        """Higher comes first: by action, then by the worst finding, then by the model's risk."""
         deciding = self.reading or self.proposal
-        gravity = max(_gravity(*one) for one in deciding.findings) if deciding else 0
+        severity = max(_severity(*one) for one in deciding.findings) if deciding else 0
         risks = [0.0] if self.reading else [one.risk for one in self.answer.results.values()]
-        return -2 * ACTIONS.index(self.action) + gravity + max(risks, default=0) / 100
+        return -2 * ACTIONS.index(self.action) + severity + max(risks, default=0) / 100
 
     @property
     def patient_key(self) -> str:
-        """One id under two issuers is two people's. A file of no known patient stands alone."""
+        """Equal for one person's cases. The same id from two issuers means two people."""
         who = self.answer.case
         return json.dumps([patient_key(who.patient), who.issuer]) if who.patient else self.file
 
     @property
     def is_readable(self) -> bool:
-        """Whether the readers give pictures for it, as they do not for a refused series."""
+        """False for a damaged file, and for a series of a kind that no model takes."""
         return self.answer.role != "other" and self.answer.status != "error"
 
     @property
     def frames(self) -> list[int]:
-        """Their numbers in the file, from 1."""
+        """The numbers of its frames in the file, from 1."""
         rows = (self.slices or [self.answer]) if self.is_readable else []
         return [int(row.frame or 1) for row in rows]
 
 
 def action_for(task: Task, label: str) -> Action | None:
-    """What a sure label calls for."""
+    """The action for a label that is certain."""
     if label not in task.classes:
         return "retake"
     if not task.is_screening:
@@ -180,12 +180,12 @@ def split_into_cases(rows: Iterable[Prediction]) -> Iterator[tuple[Prediction, l
 
 
 def patient_action(cases: Sequence[StoredCase]) -> tuple[Action | None, str]:
-    """As `predict --by patient` decides, with the readings; and why, if it is `review`."""
+    """The action of `predict --by patient` after the readings, and the reason for a `review`."""
     rows = sum_up(map(_only_its_action, cases), "patient")
     action = decide_action((row.action for row in rows), is_in_doubt=False)
     reasons = [row.reason for row in rows if row.action == action == "review"]
-    is_plain = any(case.action == "review" for case in cases)
-    return action, "" if is_plain else "; ".join(reasons)
+    is_explained = any(case.action == "review" for case in cases)
+    return action, "" if is_explained else "; ".join(reasons)
 
 
 def _only_its_action(case: StoredCase) -> Prediction:
@@ -207,8 +207,8 @@ def _proposed_label(result: TaskResult) -> str:
     return PRESENT if is_found else result.label
 
 
-def _gravity(task: Task, label: str) -> float:
-    """From 0 to 1 on any scale. A binary finding lies in the middle."""
+def _severity(task: Task, label: str) -> float:
+    """From 0 to 1 on any scale. A binary finding that is present has 0.5."""
     if label not in task.classes:
         return 0
     share = task.severity(label) / max(1, *map(task.severity, task.classes))

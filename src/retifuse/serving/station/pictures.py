@@ -1,16 +1,19 @@
-"""A case's pictures at full size, and the layers that the viewer draws over them."""
+"""A case's pictures, and the heat maps and lesion outlines that the viewer draws over them."""
 
 import io
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+import pydicom  # here, so that the server's start waits for it and its first request does not
 from PIL import Image
 
 from retifuse.errors import RetifuseError
+from retifuse.images.dicom_pixels import read_frames
 from retifuse.images.encoding import at_most
 from retifuse.images.formats import sniff_format
 from retifuse.images.limits import MAX_FRAME_PIXELS
@@ -25,6 +28,7 @@ from retifuse.serving.station.cases import StoredCase
 from retifuse.serving.station.workspace import Workspace
 
 PREVIEW_SIDE = 1600
+_PREVIEW_DECODE_SIDE = 1200  # a large JPEG decodes much faster at a reduced scale
 _LAYER_SIDE = 1024
 _OUTLINE_MARGIN = 5  # in pixels of a layer, so that the line does not cover the lesion's edge
 _CACHE_BYTES = 200 * 2**20  # besides the two latest files
@@ -32,15 +36,16 @@ _CACHE_BYTES = 200 * 2**20  # besides the two latest files
 
 class Frame(NamedTuple):
     pixels: Pixels
+    size: tuple[int, int]  # the original's width and height; `pixels` may be smaller
     aspect: float  # a pixel's height over its width; 1 if the file does not say
 
 
 class Pictures:
-    """Keeps the latest files decoded, so that stepping through a volume reads it once."""
+    """Keeps the latest multi-frame files decoded, so that a volume is read only once."""
 
     def __init__(self, workspace: Workspace, predictor: Predictor) -> None:
         self._workspace, self._predictor = workspace, predictor
-        self._decoded = OrderedDict[Path, list[Frame]]()
+        self._decoded = OrderedDict[tuple[Path, object], list[Frame]]()
         self._lock = Lock()
 
     def forget(self) -> None:
@@ -51,8 +56,7 @@ class Pictures:
         self, case: StoredCase, index: int, full: bool
     ) -> tuple[bytes, str, dict[str, Any]]:
         """The encoded picture, its media type, and its geometry. Only a preview is lossy."""
-        (pixels, aspect), count = self._frame(case, index)
-        height, width = pixels.shape[:2]
+        (pixels, (width, height), aspect), count = self._frame(case, index, full)
         geometry = {"width": width, "height": height, "aspect": aspect, "frames": count}
         if full or max(height, width) <= PREVIEW_SIDE:
             return _encoded(pixels, "PNG", compress_level=1), "image/png", geometry
@@ -60,7 +64,7 @@ class Pictures:
         return preview, "image/jpeg", geometry
 
     def heatmap(self, case: StoredCase, index: int) -> bytes:
-        """A transparent PNG, cyan for a photograph, which is orange itself, and else orange."""
+        """A transparent PNG: cyan over a photograph, and orange over a grey scan."""
         model, frame, label = self._as_predicted(case, index)
         values = explain(model, frame, label, at_most(frame, _LAYER_SIDE)).values
         colour = (0, 230, 255) if is_colour(frame) else (255, 130, 0)
@@ -69,7 +73,7 @@ class Pictures:
         return _encoded(layer, "PNG", compress_level=1)
 
     def outlines(self, case: StoredCase, index: int) -> list[dict[str, Any]]:
-        """For each lesion class, polygons in shares of the picture's width and height."""
+        """For each lesion class, polygons in fractions of the picture's width and height."""
         model, frame, _ = self._as_predicted(case, index)
         if not model.segmentation:
             raise RetifuseError("This model outlines no lesions.")
@@ -84,7 +88,7 @@ class Pictures:
         return classes
 
     def _as_predicted(self, case: StoredCase, index: int) -> tuple[Classifier, Pixels, str]:
-        """The model, the frame at the size at which it saw it, and its label."""
+        """The case's model, the frame as it was decoded for that model, and its label."""
         rows = case.slices or [case.answer]
         if index >= len(rows) or not (label := rows[index].label):
             raise RetifuseError("The model gave this picture no label.")
@@ -92,55 +96,61 @@ class Pictures:
             if model.name == case.answer.model:
                 path = self._workspace.image_path(case)
                 if case.slices:
-                    return model, self._frame(case, index)[0].pixels, label
+                    return model, self._frame(case, index, True)[0].pixels, label
                 frames = [frame for scan in self._predictor.read(path) for frame in scan.frames]
                 return model, frames[case.frames[index] - 1], label
-        raise RetifuseError(f"Its model, {case.answer.model}, is no longer being served.")
+        raise RetifuseError(
+            f"The model of this case, {case.answer.model}, is no longer being served."
+        )
 
-    def _frame(self, case: StoredCase, index: int) -> tuple[Frame, int]:
+    def _frame(self, case: StoredCase, index: int, full: bool) -> tuple[Frame, int]:
         """The frame with this index, and the number of frames that the case has."""
-        if case.slice_files:
-            if index < len(case.slices) and case.slices[index].status != "error":
-                path = self._workspace.image_path(case, index)
-                return self._decoded_file(path, True)[0], len(case.slices)
+        rows, frames = case.slices or [case.answer], []
+        if case.slice_files or (case.is_readable and case.answer.frame is None):
+            if index < len(rows) and rows[index].status != "error":  # it has a file of its own
+                side = MAX_FRAME_PIXELS if full else _PREVIEW_DECODE_SIDE
+                return _decode(self._workspace.image_path(case, index), side)[0], len(rows)
+        elif case.is_readable:
+            in_file = self._decode_once(self._workspace.image_path(case), _decode)
+            frames = [in_file[number - 1] for number in case.frames]
         elif case.answer.status != "error":
-            path = self._workspace.image_path(case)
-            if case.frames or sniff_format(path) == "dicom":  # a DICOM file has only one series
-                frames = self._decoded_file(path, bool(case.frames))
-                frames = [frames[number - 1] for number in case.frames] or frames
-                if index < len(frames):
-                    return frames[index], len(frames)
-        raise RetifuseError("There is no picture to show.")
+            frames = self._decode_once(self._workspace.image_path(case), _decode_refused)
+        if index >= len(frames):
+            raise RetifuseError("There is no picture to show.")
+        return frames[index], len(frames)
 
-    def _decoded_file(self, path: Path, is_readable: bool) -> list[Frame]:
+    def _decode_once(self, path: Path, decode: Callable[[Path], list[Frame]]) -> list[Frame]:
         with self._lock:
-            if path not in self._decoded:
-                self._decoded[path] = _decode(path) if is_readable else _decode_refused(path)
-            self._decoded.move_to_end(path)
+            if (path, decode) not in self._decoded:
+                self._decoded[path, decode] = decode(path)
+            self._decoded.move_to_end((path, decode))
             older = list(self._decoded.items())[:-2]
             while sum(frame.pixels.nbytes for _, own in older for frame in own) > _CACHE_BYTES:
                 del self._decoded[older.pop(0)[0]]
-            return self._decoded[path]
+            return self._decoded[path, decode]
 
 
-def _decode(path: Path) -> list[Frame]:
-    return [
-        Frame(pixels, scan.spacing[1] / scan.spacing[0] if scan.spacing else 1)
-        for scan in read_scans(path, min_side=MAX_FRAME_PIXELS)
-        for pixels in scan.frames
-    ]
+def _decode(path: Path, min_side: int = MAX_FRAME_PIXELS) -> list[Frame]:
+    frames = []
+    for scan in read_scans(path, min_side=min_side):
+        aspect = scan.spacing[1] / scan.spacing[0] if scan.spacing else 1
+        for pixels in scan.frames:
+            height, width = pixels.shape[:2]
+            if scan.is_scalable:  # `size` is as stored, before any rotation by EXIF
+                width, height = sorted(scan.size, reverse=width > height)
+            frames.append(Frame(pixels, (width, height), aspect))
+    return frames
 
 
 def _decode_refused(path: Path) -> list[Frame]:
-    """A DICOM picture that is for no model, such as a wide-field one, is still for a person."""
-    import pydicom  # slow to import, and often unneeded
-
-    from retifuse.images.dicom_pixels import read_frames
-
+    """A person can still read a DICOM picture that no model takes, such as a wide-field one."""
     try:
-        return [Frame(pixels, 1) for pixels in read_frames(pydicom.dcmread(path, force=True))]
-    except Exception:  # it may be no picture at all, and pydicom raises every kind
+        if sniff_format(path) != "dicom":  # another format may hold the pictures of both eyes
+            return []
+        frames = read_frames(pydicom.dcmread(path, force=True))
+    except Exception:  # it may be no picture at all, and pydicom raises every kind of exception
         return []
+    return [Frame(pixels, (pixels.shape[1], pixels.shape[0]), 1) for pixels in frames]
 
 
 def _encoded(pixels: Pixels, kind: str, **options: int) -> bytes:

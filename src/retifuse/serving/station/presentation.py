@@ -1,4 +1,4 @@
-"""Cases as the page shows them: in words, in order, and with every decision already made."""
+"""The JSON that the page shows. Wording, order and actions are decided here, not in the page."""
 
 import re
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _EYES = ("right", "left", "")  # in the order in which eye clinics list them
 
 
 def worklist(workspace: Workspace, wanted: Filter, *, keep: int, page: int) -> Json:
-    """Each count is what choosing that filter would show, given the others."""
+    """A page of patients, and for each filter the number of cases that choosing it would show."""
     patients, total = workspace.patients(
         wanted, keep=keep, offset=page * PATIENTS_PER_PAGE, limit=PATIENTS_PER_PAGE
     )
@@ -47,7 +47,7 @@ def worklist(workspace: Workspace, wanted: Filter, *, keep: int, page: int) -> J
 
 
 def patient(cases: Sequence[StoredCase], keep: int) -> Json:
-    """The latest visit first. Of very many cases, those that still need a reader most."""
+    """A patient's cases, the latest visit first. If too many, the most urgent unread ones."""
     shown = sorted(cases, key=lambda one: (one.id != keep, bool(one.reading), -one.urgency))
     shown = shown[:_CASES_PER_PATIENT]
     shown.sort(key=lambda one: (_EYES.index(one.answer.eye), one.id))
@@ -140,9 +140,9 @@ def _scale(scale: Scale) -> Json:
 
 
 def _volume(case: StoredCase) -> Json:
-    """The slices, the kinds of mark among them from the least urgent on, and where to start.
+    """The slices, the legend of their marks (least urgent first), and the slice to show first.
 
-    A finding's `colour` is a number that it keeps in every volume. Other marks have none.
+    A finding has the same `colour` number in every volume. Other marks have no colour.
     """
     views = [StoredCase(answer=row, scale=case.scale) for row in case.slices]
     names = list(map(_mark, views))
@@ -181,7 +181,7 @@ def _mark(view: StoredCase) -> str:
 
 
 def _reason(row: Prediction) -> str:
-    """As a sentence, with the classes and tasks in words."""
+    """The row's reason as a sentence, with readable names for classes and tasks."""
     words = {
         name: display_name(name, result.task)
         for result in row.results.values()
@@ -207,5 +207,5 @@ def _median_note(result: TaskResult | None) -> str:
         f"{display_name(likeliest, task)} has the longest bar, but {label} or "
         f"{'worse' if is_milder else 'milder'} is more likely than not "
         f"({sum(by_class[name] for name in side):.0%}). The model gives this median grade, "
-        "which avoids far misses."
+        "because it is less often wrong by several grades."
     )

@@ -34,10 +34,10 @@ _STATUSES = {NoSuchCaseError: 404, ReadingConflictError: 409, WorkspaceError: 50
 
 
 class NewReading(BaseModel):
-    model: str = Field(description="Whose tasks the labels answer")
+    model: str = Field(description="The model whose scale the labels use")
     labels: dict[str, str] = Field(description="By task. The main one may be UNGRADABLE")
     reader: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=100)]
-    refer: bool = Field(default=False, description="For a reason that no task covers")
+    refer: bool = Field(default=False, description="Refer for a reason that no task covers")
     note: str = Field(default="", max_length=1000)
     replaces: Number | None = Field(default=None, description="The id of the latest reading")
     version: Number | None = Field(default=None, description="Of the case that the reader saw")
@@ -59,21 +59,21 @@ def create_router(  # noqa: C901 (each route counts as a branch)
     pictures = Pictures(workspace, batcher.predictor)
     served = [workspace.scale(model.name) for model in batcher.predictor.models()]
     # A heat map takes long, and must not hold up the pictures.
-    picture_turn, layer_turn = asyncio.Semaphore(2), asyncio.Semaphore(1)
+    picture_slots, layer_slots = asyncio.Semaphore(2), asyncio.Semaphore(1)
 
     def detail(case: StoredCase) -> Json:
         return presentation.detail(workspace, case, served)
 
-    async def draw(turn: asyncio.Semaphore, request: Request, work: Callable[[], T]) -> T:
+    async def draw(slots: asyncio.Semaphore, request: Request, work: Callable[[], T]) -> T:
         with limiter.slot():
-            async with turn:
+            async with slots:
                 if await request.is_disconnected():  # the reader has moved on
-                    raise HTTPException(408, "The request was given up.")
+                    raise HTTPException(408, "The client has cancelled the request.")
                 return await run_in_threadpool(work)
 
     @router.get("")
     def contents() -> Json:
-        """Where the workspace lies, and what it holds."""
+        """The workspace's folder, size and numbers of cases."""
         counts = workspace.counts()
         return {
             "folder": str(workspace.folder),
@@ -86,7 +86,7 @@ def create_router(  # noqa: C901 (each route counts as a branch)
 
     @router.post("/intake")
     def intake(paths: Annotated[list[str], Body()]) -> Json:
-        """Which of these paths `predict` would pass over by their names, and the largest upload."""
+        """The paths that `predict` would skip by their names, and the size limit of an upload."""
         return {"passed_over": unwanted_paths(paths), "max_bytes": limiter.request_bytes}
 
     @router.post("/files", **upload_route("files", many=True))
@@ -130,24 +130,24 @@ def create_router(  # noqa: C901 (each route counts as a branch)
     def worklist(
         wanted: Wanted, keep: Number = 0, page: Annotated[int, Query(ge=0, lt=2**32)] = 0
     ) -> Json:
-        """A page of patients, the most urgent first. That of the case `keep` is among them."""
+        """A page of patients, the most urgent first. The case `keep` passes every filter."""
         return presentation.worklist(workspace, wanted, keep=keep, page=page)
 
     @router.get("/cases")
     def case_ids(wanted: Wanted) -> list[int]:
-        """The most urgent first."""
+        """The ids of the matching cases, the most urgent first."""
         return workspace.ids(wanted)
 
     @router.post("/next")
     def next_case(wanted: Wanted, skipped: Annotated[list[Number], Body()]) -> Json | None:
-        """The most urgent case besides those skipped; an unreviewed one, unless `reviewed`."""
+        """The most urgent case that was not skipped. It is unreviewed, unless `reviewed` is set."""
         wanted = replace(wanted, reviewed=bool(wanted.reviewed))
         found = workspace.cases(workspace.ids(wanted, skipped=skipped, limit=1), with_slices=True)
         return detail(found[0]) if found else None
 
     @router.post("/deletions")
     def delete(ids: Annotated[list[Number], Body()]) -> Json:
-        """Deletes these cases for good, with their readings and images."""
+        """Deletes these cases permanently, with their readings and images."""
         count = workspace.delete(ids)
         pictures.forget()
         return {"deleted": count}
@@ -173,19 +173,21 @@ def create_router(  # noqa: C901 (each route counts as a branch)
     ) -> Response:
         """Frames count from 0. The header `Picture-Geometry` gives the original's size."""
         content, kind, geometry = await draw(
-            picture_turn, request, lambda: pictures.picture(workspace.case(case), index, full)
+            picture_slots, request, lambda: pictures.picture(workspace.case(case), index, full)
         )
         return Response(content, 200, {"Picture-Geometry": json.dumps(geometry)}, kind)
 
     @router.get("/cases/{case}/frames/{index}/heatmap")
     async def heatmap(request: Request, case: Number, index: Number) -> Response:
-        png = await draw(layer_turn, request, lambda: pictures.heatmap(workspace.case(case), index))
+        png = await draw(
+            layer_slots, request, lambda: pictures.heatmap(workspace.case(case), index)
+        )
         return Response(png, media_type="image/png")
 
     @router.get("/cases/{case}/frames/{index}/lesions")
     async def lesions(request: Request, case: Number, index: Number) -> list[Json]:
         return await draw(
-            layer_turn, request, lambda: pictures.outlines(workspace.case(case), index)
+            layer_slots, request, lambda: pictures.outlines(workspace.case(case), index)
         )
 
     @router.get("/results.csv")

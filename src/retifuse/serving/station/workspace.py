@@ -133,7 +133,7 @@ class Workspace:
         return self._images / (case.slice_files[index] if case.slice_files else case.file)
 
     def size(self) -> int:
-        """In bytes."""
+        """The bytes that the database and the images take."""
         with self._transaction("IMMEDIATE"):
             return sum(path.stat().st_size for path in (self._database, *self._images.iterdir()))
 
@@ -183,7 +183,7 @@ class Workspace:
             return self._case(db, case_id)
 
     def cases(self, ids: Iterable[int], *, with_slices: bool = False) -> list[StoredCase]:
-        """Those that still exist, in the order given."""
+        """The cases with these ids that still exist, in the order given."""
         with self._transaction() as db:
             return self._load(db, ids, with_slices)
 
@@ -217,7 +217,7 @@ class Workspace:
             return self._reindex(db, case_id)
 
     def delete(self, ids: Sequence[int]) -> int:
-        """With their readings. A file goes with the last of its cases."""
+        """Deletes cases with their readings, and the files that no other case needs."""
         with self._transaction("IMMEDIATE") as db:
             query = f"DELETE FROM series_files WHERE case_id {_IN_LIST} RETURNING file"
             slice_files = db.execute(query, (json.dumps(ids),)).fetchall()
@@ -227,7 +227,7 @@ class Workspace:
         return len(files)
 
     def ids(self, wanted: Filter, *, skipped: Sequence[int] = (), limit: int = -1) -> list[int]:
-        """The most urgent first."""
+        """The ids of the matching cases, the most urgent first."""
         where, values = wanted.sql()
         query = f"SELECT id FROM cases WHERE {where} AND id NOT {_IN_LIST}"
         with self._transaction() as db:
@@ -237,7 +237,7 @@ class Workspace:
             ]
 
     def counts(self, search: str = "") -> dict[tuple[str, bool], int]:
-        """By action, and by reviewed or not."""
+        """The numbers of cases, by action and by whether they are reviewed."""
         where, values = Filter(search).sql()
         query = f"SELECT action, is_reviewed, COUNT(*) FROM cases WHERE {where} GROUP BY 1, 2"
         with self._transaction() as db:
@@ -328,7 +328,7 @@ class Workspace:
         return int(found)
 
     def _assign_files(self, db: sqlite3.Connection, case_id: int, files: set[str]) -> None:
-        """A reading was made without some of these slices, so it stands only if it refers."""
+        """A reading was made without some of these slices, so it counts only if it refers."""
         values = (case_id, json.dumps(sorted(files)))
         merged = f"SELECT id FROM cases WHERE id != ?1 AND file {_IN_LIST.replace('?', '?2')}"
         db.execute(f"UPDATE series_files SET case_id = ? WHERE file {_IN_LIST}", values)
@@ -369,9 +369,9 @@ class Workspace:
     @contextmanager
     def _transaction(self, kind: str = "DEFERRED") -> Iterator[sqlite3.Connection]:
         with self._reporting_faults():
-            address = f"file:{quote(os.fsencode(self._database))}?mode=rw"  # never a new, empty one
+            address = f"file:{quote(os.fsencode(self._database))}?mode=rw"  # never creates the file
             db = sqlite3.connect(address, _LOCK_SECONDS, isolation_level=None, uri=True)
-            with closing(db):  # which rolls back
+            with closing(db):  # closing without a commit rolls back
                 db.executescript(_PRAGMAS)
                 db.execute(f"BEGIN {kind}")
                 yield db
@@ -384,8 +384,8 @@ class Workspace:
         except (OSError, sqlite3.DatabaseError) as error:
             raise WorkspaceError(
                 f"The workspace {self.folder} cannot be used "
-                f"({getattr(error, 'strerror', None) or error}). Check its space and its rights, "
-                "restore it from a backup, or name another with --workspace."
+                f"({getattr(error, 'strerror', None) or error}). Check its free space and "
+                "permissions, restore it from a backup, or name another with --workspace."
             ) from error
 
     def _remove_unused(self, files: Iterable[str]) -> None:
