@@ -99,6 +99,7 @@ class Dataset:
     cases: list[Case]
     missing: list[Case] = field(default_factory=list)  # listed, but not on disk
     problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on labels that could be read in two ways
     class_map: dict[str, str] = field(default_factory=dict)  # already applied to the labels
     graded: bool = False  # the layout guarantees that the main labels are DR grades
     label_heading: str = ""  # the heading of the main task's column in each table

@@ -32,6 +32,10 @@ _SEPARATE_FINDINGS = (
     "give each finding a column of its own and name each with --label-column, or keep the label "
     'as one class with --map "{label}={label}"'
 )
+_NOT_READ_AS_DR = (
+    "The heading %r does not name DR, so its grades are a scale of their own. If they are DR "
+    "grades, say --classes %s."
+)
 
 
 def task_specs(
@@ -72,6 +76,8 @@ def derive_tasks(
     dataset: Dataset, specs: Sequence[TaskSpec], class_map: ClassMap, dr_scale: Task | None
 ) -> Dataset:
     """Complete the specs from the labels. DR grades use `dr_scale`, if it is given."""
+    for note in dataset.notes:
+        log.warning("%s", note)
     main, *further = specs
     dataset, task = _with_main_task(dataset, main, class_map, dr_scale)
     tasks = [task]
@@ -123,12 +129,16 @@ def _with_main_task(
     mapped = {class_map(label) for label in labels if label in class_map} - {LEFT_OUT}
     combined = set() if spec.classes else _combined_labels(counts) - mapped
     valid = set(counts) - combined - (_likely_typos(counts) - mapped)
-    found = None
+    heading = "" if mapped else dataset.label_heading
+    found, is_finding = None, presets.names_a_disease(heading)
     if dr_scale and not class_map.keeps_own_grades:
         found = presets.dr_task(valid, dataset.label_heading, dr_scale)
         found = presets.dr_scale(valid, dr_scale) if dataset.graded and not mapped else found
-    heading = "" if mapped else dataset.label_heading
-    found = found or _task_of(valid, counts, heading, is_finding=presets.names_a_disease(heading))
+        if not (found or dataset.grades_another_finding) and presets.dr_task(valid):
+            is_finding = True
+            if spec.optional or not spec.classes:
+                log.warning(_NOT_READ_AS_DR, dataset.label_heading, ",".join(dr_scale.classes))
+    found = found or _task_of(valid, counts, heading, is_finding=is_finding)
     task = _as_specified(spec, found)
     fits = all(presets.match_class(name, task) for name in valid) and (
         found.preset or not task.preset

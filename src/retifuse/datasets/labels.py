@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from retifuse import presets
 from retifuse.datasets.dataset import Case, Dataset, Problem, list_some
+from retifuse.datasets.layouts import OEDEMA_RISK
 from retifuse.errors import RetifuseError
-from retifuse.progress import log
 from retifuse.tasks import ABSENT, NOT_ASSESSED, PRESENT, Task, TaskSpec, name_key
 
 LEFT_OUT = ""
@@ -42,6 +42,9 @@ class ClassMap:
     def __call__(self, name: str) -> str:
         mapped = self._targets.get(name_key(name), name)
         return LEFT_OUT if presets.is_ungradable(mapped) else mapped
+
+    def is_ungradable(self, name: str) -> bool:
+        return presets.is_ungradable(self._targets.get(name_key(name)) or name)
 
     @property
     def keeps_own_grades(self) -> bool:
@@ -132,10 +135,15 @@ def with_further_task(dataset: Dataset, key: str, task: Task) -> Dataset:
 
 
 def with_scale_as_binary(dataset: Dataset, task: Task | TaskSpec) -> Dataset:
-    """Convert grades to present or absent, in each source that has a `positive` label."""
+    """Convert grades to present or absent, in each source that is known to use the scale."""
     positive = set(map(name_key, task.positive))
     top = max(map(int, positive)) if all(map(str.isdecimal, positive)) else None
-    scaled = {c.source for c in dataset.cases if name_key(c.targets.get(task.name, "")) in positive}
+    given = {
+        (case.source, name_key(case.targets.get(task.name, "")))
+        for case in (*dataset.cases, *dataset.missing)
+    }
+    is_graded = top is not None and _reads_oedema_risk(dataset, task)
+    scaled = {source for source, key in given if is_graded or key in positive}
 
     def converted(case: Case) -> Case:
         if case.source not in scaled or not (label := case.targets.get(task.name)):
@@ -151,13 +159,22 @@ def with_scale_as_binary(dataset: Dataset, task: Task | TaskSpec) -> Dataset:
     cases, missing = (list(map(converted, listed)) for listed in (dataset.cases, dataset.missing))
     pairs = zip(dataset.cases, cases, strict=True)
     absent = {old.targets[task.name] for old, new in pairs if new.targets.get(task.name) == ABSENT}
+    notes, present = list(dataset.notes), ", ".join(task.positive)
     if graded := sorted(label for label in absent if not presets.says_absent(label)):
-        log.warning(
-            "%s: for the task %r, %s counts as absent and %s as present. If your scale differs, "
-            "write yes and no.",
-            dataset.source,
-            task.name,
-            list_some(graded),
-            ", ".join(task.positive),
+        notes.append(
+            f"For the task {task.name!r} in {list_some(sorted(scaled))}, {list_some(graded)} "
+            f"counts as absent and {present} as present. If your scale differs, write yes and no."
         )
-    return replace(dataset, cases=cases, missing=missing)
+    if top and (binary := sorted({source for source, key in given if key == "1"} - scaled)):
+        notes.append(
+            f"For the task {task.name!r} in {list_some(binary)}, 1 counts as present, because no "
+            f"label is {present}. If these are grades from 0 to {top}, write no in place of 1."
+        )
+    return replace(dataset, cases=cases, missing=missing, notes=notes)
+
+
+def _reads_oedema_risk(dataset: Dataset, task: Task | TaskSpec) -> bool:
+    """Return whether the heading shows that the labels are grades, even if none is the highest."""
+    heading, risk = name_key(task.column or task.name), name_key(OEDEMA_RISK)
+    is_alias = dataset.layout == "IDRiD" and heading == "dme"
+    return (is_alias or heading == risk) and risk in map(name_key, dataset.columns)

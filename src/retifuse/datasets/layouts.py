@@ -28,6 +28,7 @@ class TableLayout:
 
 
 _FIVE_GRADES = {grade: grade for grade in "01234"}
+OEDEMA_RISK = "Risk of macular edema"  # from 0 to 2, in IDRiD and in Messidor
 
 
 TABLE_LAYOUTS = (
@@ -78,7 +79,7 @@ TABLE_LAYOUTS = (
         ),
         image_column="Image name",
         label_column="Retinopathy grade",
-        aliases={"dr": "Retinopathy grade", "dme": "Risk of macular edema"},
+        aliases={"dr": "Retinopathy grade", "dme": OEDEMA_RISK},
         grades=_FIVE_GRADES,
     ),
     TableLayout(

@@ -79,6 +79,7 @@ def load_dataset(
         cases=[case for part in parts for case in part.cases],
         missing=[case for part in parts for case in part.missing],
         problems=[problem for part in parts for problem in part.problems],
+        notes=[note for part in parts for note in part.notes],
         graded=all(part.graded for part in parts),
         label_heading=", ".join(part.label_heading for part in parts),
         columns=list(dict.fromkeys(heading for part in parts for heading in part.columns)),
