@@ -27,6 +27,19 @@ C:\\scans\\P1\\OS_2.jpg                P1 left
 P7/1_OD.jpg                         P7 right
 P1/fundus_left.png                  P1 left
 P1/2024-01-31/OD.jpg                P1 right 20240131
+P1/240131_OD.jpg                    P1 right
+P2/310124_OS.jpg                    P2 left
+P17/0017_OD.jpg                     0017 right
+P17/001700_OD.jpg                   - right
+P1/fundus/240131_OD.jpg             - right
+P2/fundus/1_OD.jpg                  - right
+1042/5555_OD.jpg                    - right
+RX-101/10_OD.jpg                    - right
+12/240131_OD.jpg                    - right
+1042/001042_OD.jpg                  001042 right
+train/240131_OD.jpg                 240131 right
+cls0/10_left.jpeg                   10 left
+448/10_left.jpeg                    10 left
 P1/OS/003.png                       P1 left
 clinic/1042/left.png                1042 left
 1234567_21015_0_0.png               1234567 left

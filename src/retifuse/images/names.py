@@ -6,7 +6,7 @@ from datetime import date
 from typing import NamedTuple
 
 from retifuse.errors import RetifuseError
-from retifuse.images.scan import parse_eye, parse_patient, patient_key
+from retifuse.images.scan import parse_eye, parse_patient
 
 
 class PathIdentity(NamedTuple):
@@ -113,12 +113,11 @@ def _of_common_form(folders: list[str], stem: str) -> PathIdentity:
             break
         folder_eye, dates = folder_eye or _eye(name), [*dates, _iso_date(name)]
     day = next(filter(None, dates), "")
-    folder_id = _folder_id(folders)
     if len(eyes) == 1:
         head, tail = stem[: eyes[0].start()].strip("-_. "), stem[eyes[0].end() :]
         eye = _eye(eyes[0][0]) if folder_eye in ("", _eye(eyes[0][0])) else ""
-        return PathIdentity(_patient(head, folder_id) if _DETAILS.fullmatch(tail) else "", eye, day)
-    if not eyes and folder_eye and folder_id and _DETAILS.fullmatch(stem):
+        return PathIdentity(_patient(head, folders) if _DETAILS.fullmatch(tail) else "", eye, day)
+    if not eyes and folder_eye and (folder_id := _folder_id(folders)) and _DETAILS.fullmatch(stem):
         return PathIdentity(folder_id, folder_eye, day)
     return PathIdentity(date=day)
 
@@ -136,19 +135,38 @@ def _eyes_in(stem: str) -> list[re.Match[str]]:
     return found
 
 
-def _patient(head: str, folder_id: str) -> str:
+def _patient(head: str, folders: list[str]) -> str:
     """Return the id before the eye, or the folder's id if the file name has none."""
-    if _NAMED_ID.fullmatch(folder_id) and _DETAILS.fullmatch(head):  # in `P7/1_OD`, 1 is a counter
-        return folder_id
-    if (
-        len(folder_id) > 2
-        and re.fullmatch(r"0*\d", head)
-        and patient_key(head) != patient_key(folder_id)
-    ):
-        return ""  # in `1234/1_OD`, either number may be the id
-    if _is_id(name := re.sub(rf"(?:{_GAP}+{_PICTURE_WORD})+$", "", head, flags=re.I)):
+    folder_id = _folder_id(folders)
+    name = re.sub(rf"(?:{_GAP}+{_PICTURE_WORD})+$", "", head, flags=re.I)
+    if _NAMED_ID.fullmatch(folder_id) and (_DETAILS.fullmatch(head) or _is_short_date(name)):
+        return folder_id  # in `P7/1_OD`, 1 is a counter
+    others = [folder_id, *filter(_NAMED_ID.fullmatch, folders[-2:])]
+    if name.isdecimal() and any(_contradicts(other, name) for other in others):
+        return ""
+    if _is_id(name):
         return name
     return folder_id if _DETAILS.fullmatch(head) else ""
+
+
+def _contradicts(folder_id: str, number: str) -> bool:
+    """Return whether the folder may be the patient's, and the file's number something else.
+
+    A short or round number in a folder's name is more likely a grade, a batch or a picture size.
+    """
+    digits = re.sub(r"\D", "", folder_id)
+    if not digits or digits.lstrip("0") == number.lstrip("0"):
+        return False
+    is_plain = len(digits) < 3 or any(int(digits[-5:]) % unit == 0 for unit in (32, 100))
+    is_counter = len(folder_id) > 2 and len(number.lstrip("0")) < 2
+    return is_counter or _is_short_date(number) or not is_plain or bool(_NAMED_ID.match(folder_id))
+
+
+def _is_short_date(text: str) -> bool:
+    """Return whether this is six digits that form a date, in any usual order."""
+    a, b, c = text[:2], text[2:4], text[4:]
+    orders = (a + b + c, c + b + a, c + a + b)
+    return len(text) == 6 and text.isdecimal() and any(_iso_date(f"20{ymd}") for ymd in orders)
 
 
 def _folder_id(folders: list[str]) -> str:
