@@ -13,6 +13,7 @@ from retifuse.images.reader import read_scans
 from retifuse.images.scan import Pixels
 
 _SHAPE_TOLERANCE = 0.02
+_MOST_EXACT_LEVELS = 16  # with more, the faintest levels may be compression noise
 
 
 def read_mask(path: Path, picture: Pixels) -> Pixels:
@@ -27,5 +28,20 @@ def read_mask(path: Path, picture: Pixels) -> Pixels:
             f"its mask {path.name} is {frame.shape[1]} x {frame.shape[0]} pixels, which is another "
             "shape than the picture's; give a mask of the whole picture"
         )
+    if _has_faint_regions(cast(Pixels, frame)):
+        raise UnreadableImageError(
+            f"its mask {path.name} has regions of several grey levels, like a label map; give "
+            "each class a mask of its own, white on the lesion and black elsewhere"
+        )
     # A threshold at half the maximum ignores JPEG ringing, and also works for a mask of 0 and 1.
     return cast(Pixels, (frame > frame.max() // 2) * np.uint8(255))
+
+
+def _has_faint_regions(frame: Pixels) -> bool:
+    """Return whether the threshold would drop a flat area. Soft edges and ringing are not flat."""
+    levels = np.flatnonzero(cv2.calcHist([frame], [0], None, [256], [0, 256]))
+    if len(levels) < 3:
+        return False
+    noise = levels[-1] // 4 if len(levels) > _MOST_EXACT_LEVELS else 0
+    is_flat = cv2.morphologyEx(frame, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) == 0
+    return bool((is_flat & (frame > max(levels[0], noise)) & (frame <= levels[-1] // 2)).any())
