@@ -9,6 +9,9 @@ from pydicom import uid
 import retifuse
 from retifuse.datasets.duplicates import ImageHashes, copy_groups
 from retifuse.datasets.fingerprints import LENGTH
+from retifuse.datasets.index import index_cases
+from retifuse.datasets.loader import load_dataset
+from retifuse.datasets.seen_images import SeenImages
 
 
 def found(audit):
@@ -155,3 +158,17 @@ def test_several_sets_are_audited_as_one(tmp_path):
     audit = retifuse.audit([first, second])
     assert audit.by_source == {"x": 2, "y": 2}
     assert found(audit) == [("duplicate", "warning", ["x/1.png", "y/0.png"])]
+
+
+@pytest.mark.parametrize("draw", [fundus, bscan])
+def test_a_mirrored_copy_is_a_copy(tmp_path, draw):
+    for number in range(6):
+        save(tmp_path / "train" / "a" / f"{number}.png", draw(number))
+    save(tmp_path / "test" / "a" / "flipped.jpg", draw(2)[:, ::-1])
+    save(tmp_path / "test" / "a" / "other.jpg", draw(9)[:, ::-1])
+    assert found(retifuse.audit(tmp_path)) == [
+        ("duplicate_across_splits", "fault", ["test/a/flipped.jpg", "train/a/2.png"])
+    ]
+    index = index_cases(load_dataset(tmp_path).cases)
+    seen = SeenImages.of(index.hashes, np.arange(2, 8), index.patients, trained=True)
+    assert seen.contains(index.hashes)[:2].tolist() == [True, False]

@@ -11,7 +11,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from retifuse.arrays import Indices, Mask
-from retifuse.datasets.fingerprints import LENGTH, Fingerprints, similarity
+from retifuse.datasets.fingerprints import LENGTH, Fingerprints, mirrored, similarity
 
 # B-scans of different eyes are more alike than photographs are; docs/audit.md has the margins.
 COLOUR_THRESHOLD = 0.70
@@ -45,7 +45,7 @@ class ImageHashes:
 
 
 def copy_groups(images: ImageHashes) -> Indices:
-    """Return a group number for each image. Exact and near copies share one."""
+    """Return a group number for each image. Exact, near and mirrored copies share one."""
     count = len(images.digests)
     read = np.flatnonzero(images.is_read)
     _, firsts, same_as = np.unique(
@@ -53,12 +53,13 @@ def copy_groups(images: ImageHashes) -> Indices:
     )
     distinct = read[firsts]
     links = [np.column_stack([read, distinct[same_as.ravel()]])]
-    candidates = distinct[_candidate_pairs(codes_of(images.fingerprints, distinct))]
-    for pairs in _chunks(candidates):
+    candidates = _candidate_pairs(_codes_both_ways(images.fingerprints, distinct))
+    for pairs in _chunks(np.tile(distinct, 2)[candidates]):
         first, second = pairs.T
         both_colour = images.is_colour[first] & images.is_colour[second]
         threshold = np.where(both_colour, COLOUR_THRESHOLD, GREY_THRESHOLD)
-        alike = similarity(images.fingerprints[first], images.fingerprints[second]) >= threshold
+        one, other = images.fingerprints[first], images.fingerprints[second]
+        alike = np.maximum(similarity(one, other), similarity(one, mirrored(other))) >= threshold
         links.append(pairs[alike])
     return linked_groups(count, np.concatenate(links))
 
@@ -74,7 +75,8 @@ def matching_codes(images: ImageHashes, known: Codes) -> Mask:
     matches, read = np.zeros(len(images.digests), bool), np.flatnonzero(images.is_read)
     if not len(known):
         return matches
-    distinct, same_as = np.unique(codes_of(images.fingerprints, read), axis=0, return_inverse=True)
+    both_ways = _codes_both_ways(images.fingerprints, read)
+    distinct, same_as = np.unique(both_ways, axis=0, return_inverse=True)
     codes = np.r_[distinct, np.unique(known, axis=0)]
     first, second = _candidate_pairs(codes).T
     across = (first < len(distinct)) & (second >= len(distinct))
@@ -82,19 +84,27 @@ def matching_codes(images: ImageHashes, known: Codes) -> Mask:
     nearest = np.full(len(distinct), _CODE_BITS)
     np.minimum.at(nearest, first, np.bitwise_count(codes[first] ^ codes[second]).sum(1, np.intp))
     thresholds = np.where(images.is_colour[read], COLOUR_THRESHOLD, GREY_THRESHOLD)
-    matches[read] = np.cos(np.pi * nearest[same_as.ravel()] / _CODE_BITS) >= thresholds
+    matches[read] = (
+        np.cos(np.pi * nearest[same_as.reshape(2, -1)].min(0) / _CODE_BITS) >= thresholds
+    )
     return matches
 
 
-def codes_of(fingerprints: Fingerprints, rows: Indices) -> Codes:
+def codes_of(fingerprints: Fingerprints, rows: Indices, *, mirror: bool = False) -> Codes:
     """Return SimHash codes: the number of differing bits grows with the fingerprints' angle."""
     # Codes are stored, and NumPy does not promise the same random numbers in each release.
     noise = np.frombuffer(hashlib.shake_256(b"retifuse").digest(LENGTH * _CODE_BITS), np.int8)
-    planes = noise.reshape(LENGTH, _CODE_BITS) + np.float32(0.5)
+    weights = noise.reshape(LENGTH, _CODE_BITS)
+    planes = (mirrored(weights.T).T if mirror else weights) + np.float32(0.5)
     codes = np.empty((len(rows), CODE_BYTES), np.uint8)
     for chunk in _chunks(np.arange(len(rows))):
         codes[chunk] = np.packbits(fingerprints[rows[chunk]].astype(np.float32) @ planes > 0, 1)
     return codes
+
+
+def _codes_both_ways(fingerprints: Fingerprints, rows: Indices) -> Codes:
+    """Return the codes of these rows, and then those of their mirror images."""
+    return np.concatenate([codes_of(fingerprints, rows), codes_of(fingerprints, rows, mirror=True)])
 
 
 def _candidate_pairs(codes: Codes) -> Indices:

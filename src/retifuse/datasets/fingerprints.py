@@ -36,6 +36,11 @@ def fingerprint(pixels: Pixels) -> Fingerprints:
     return cast(Fingerprints, np.rint(24 * detail).astype(np.int8).ravel())
 
 
+def mirrored(fingerprints: Fingerprints) -> Fingerprints:
+    """Return the fingerprints of the same pictures, flipped from left to right."""
+    return fingerprints.reshape(-1, SIDE, SIDE)[..., ::-1].reshape(fingerprints.shape)
+
+
 def similarity(first: Fingerprints, second: Fingerprints) -> NDArray[np.float32]:
     """Return the cosine similarity of matching rows. It is 0 for a blank picture."""
     a, b = first.astype(np.float32), second.astype(np.float32)
