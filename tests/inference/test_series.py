@@ -140,3 +140,26 @@ def test_a_folder_with_heidelbergs_xml_is_one_volume(oct_model, tmp_path):
     assert table(rows) == [*enumerate(SICK, 1), ("all", "DME")]
     (eye,) = retifuse.sum_up(rows, "eye")
     assert (eye.patient, eye.eye, eye.date, eye.action) == ("Ü7", "left", "2026-03-01", "refer")
+
+
+@pytest.mark.parametrize(
+    ("start", "count", "lost", "note"),
+    [
+        (0, None, None, ""),
+        (1001, None, None, ""),
+        (26, 5, None, ""),
+        (2, 5, None, ""),
+        (1001, None, 0, "1 missing"),
+        (0, 5, 0, "1 missing"),
+        (26, 5, 0, "1 missing"),
+        (26, 5, 2, "1 missing"),
+        (26, 5, 4, "1 missing"),
+        (26, 1, None, "25 missing"),
+    ],
+)
+def test_a_late_start_is_complete_if_the_files_show_it(
+    mapping_model, tmp_path, start, count, lost, note
+):
+    paths = write_series(tmp_path, HEALTHY, start=start, ImagesInAcquisition=count)
+    summary = retifuse.load(mapping_model).predict([p for at, p in enumerate(paths) if at != lost])
+    assert (summary[-1].action, note in summary[-1].reason) == ("review" if note else "clear", True)

@@ -13,6 +13,7 @@ from retifuse.inference.volumes import summarise_volume
 T = TypeVar("T")
 
 _FILES_BETWEEN_SLICES = 4096  # how long to wait for more slices from another folder
+_NUMBERING_BLOCK = 1000  # some devices number a series from 1001, the next from 2001, and so on
 
 
 @dataclass
@@ -71,13 +72,17 @@ def _joined(group: _Group[T]) -> Iterator[tuple[T, list[Prediction]]]:
         return
     start = min(orders[0])
     step = math.gcd(*(number - start for number in orders[0]))
-    first = 1 + max(0, start - 1) // step  # a complete series starts at 0, at 1 or at its step
+    # A complete series starts at 0, at 1 or at its step.
+    first = 1 + max(0, start % _NUMBERING_BLOCK - 1) // step
+    stated = max(rows[0].series_length for _, rows in files)
+    if len(files) <= stated < first + (max(orders[0]) - start) // step:
+        first = 1  # numbers past the stated count go on from an earlier series
     ordered = sorted(zip(orders[0], files, strict=True))
     slices = [
         replace(row, case=replace(row.case, frame=first + (number - start) // step), role="slice")
         for number, (_, (row,)) in ordered
     ]
-    length = max(max(int(row.frame or 0), row.series_length) for row in slices)
+    length = max(int(slices[-1].frame or 0), stated)
     yield ordered[0][1][0], [*slices, summarise_volume(slices, length)]
 
 
