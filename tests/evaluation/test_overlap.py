@@ -104,3 +104,17 @@ def test_a_starter_knows_its_own_public_images(shared, model, data, n):
         [Candidates(retifuse.load(model), cases, lambda *_: None)], None, "exclude"
     )
     assert len(selection.cases) == n
+
+
+def test_new_images_of_learnt_patients_stay_in_training(oct_run, site, tmp_path, caplog):
+    data = shutil.copytree(site, tmp_path / "data")
+    learnt = [name for name, part in parts_of(oct_run).items() if part == "train"][::3]
+    for at, name in enumerate(learnt):
+        save(data / name, bscan(70000 + at, name.split("/")[0]))
+    parts = parts_of(retifuse.train(data, tmp_path / "run", start_from=oct_run, epochs=1).folder)
+    assert {parts[name] for name in learnt} == {"train"}
+    assert "or their patients, trained" not in caplog.text
+    rows = [(name, name.split("/")[0], "val" if name in learnt else "train") for name in parts]
+    table = write_table(data / "given.csv", "image,label,split", rows)
+    retifuse.train(table, tmp_path / "given", start_from=oct_run, epochs=1)
+    assert f"{len(learnt)} validation images, or their patients, trained" in caplog.text

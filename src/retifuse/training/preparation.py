@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from retifuse.arrays import Indices, Mask
 from retifuse.datasets.auditing import audit_index
 from retifuse.datasets.dataset import Case, Dataset
-from retifuse.datasets.duplicates import copy_groups
+from retifuse.datasets.duplicates import ImageHashes, copy_groups
 from retifuse.datasets.index import DatasetIndex, index_cases
 from retifuse.datasets.seen_images import SeenImages
 from retifuse.datasets.split_record import SPLIT_RECORD_FILE, SplitRecord
@@ -23,6 +23,7 @@ from retifuse.images.masks import read_mask
 from retifuse.images.preprocess import Preprocessing, check_modality, prepare_picture
 from retifuse.images.scan import Scan, patient_key
 from retifuse.models.input_check import SHAPES, thumbnail
+from retifuse.models.provenance import TrainingProvenance
 from retifuse.networks.heads import NO_LABEL
 from retifuse.progress import log
 from retifuse.spreadsheets import write_table
@@ -131,13 +132,11 @@ def describe_split(run: Run, prepared: Prepared, recipe: Recipe) -> list[str]:
     pinned = np.sum(~is_scored & (record.splits == "train")) if folds else 0
     conflicts = sum(finding["kind"] == "label_conflict" for finding in run.findings())
     unknown = int(np.sum(record.patients == ""))
-    earlier = (
-        SeenImages.load(run.earlier).part(trained=True) if run.earlier.exists() else SeenImages()
-    )
-    stale = np.sum(earlier.contains(record.hashes) & is_scored)
+    earlier = SeenImages.load(run.earlier) if run.earlier.exists() else SeenImages()
+    stale = np.sum(_learnt(earlier, record.hashes, record.patients.tolist(), recipe) & is_scored)
     notes = {
-        f"{stale} validation images trained the model that this run goes on from, so its figures "
-        "and thresholds are too good. Add new images.": stale,
+        f"{stale} validation images, or their patients, trained the model that this run goes on "
+        "from, so its figures and thresholds are too good. Add new images.": stale,
         f"{counts[LEAKING]} images left the training side, because a copy of them or their "
         "patient is in a later split; split.csv marks them as leaking.": counts[LEAKING],
         f"{crossing} images have a copy or their patient in another fold, so they did not train "
@@ -159,6 +158,12 @@ def describe_split(run: Run, prepared: Prepared, recipe: Recipe) -> list[str]:
     for note in applying:
         log.warning("%s", note)
     return applying
+
+
+def _learnt(seen: SeenImages, images: ImageHashes, patients: Sequence[str], recipe: Recipe) -> Mask:
+    """Which of the images trained the base model, or are of a patient who did."""
+    trained, _ = TrainingProvenance(further=seen).look_up(images, patients)
+    return trained.image | trained.patient if recipe.split.by == "patient" else trained.image
 
 
 def fill_caches(
@@ -266,7 +271,7 @@ def _audit_and_split(
     frames: Mapping[int, list[int]],
 ) -> None:
     cases, copies, read = index.cases, copy_groups(index.hashes), index.readable
-    pinned = seen.part(trained=True).contains(index.hashes) if seen else None
+    pinned = _learnt(seen, index.hashes, index.patients, recipe) if seen else None
     splits, folds = np.full(len(cases), UNREADABLE), None
     if len(read):
         usable = [cases[at] for at in read]
