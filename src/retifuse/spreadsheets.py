@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, KeysView, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
@@ -34,14 +34,15 @@ def _as_cell(value: object) -> object:
     return value
 
 
-def first_headings(path: Path) -> set[str]:
-    """Return the headings of a table that retifuse wrote, even after a spreadsheet saved it."""
+def first_headings(path: Path) -> KeysView[str]:
+    """Return the headings of one of our tables in order, even after a spreadsheet saved it."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         line = file.readline(100_000)
     if path.suffix.casefold() == ".jsonl":
         with suppress(ValueError, TypeError):
-            return set(json.loads(line))
-    return {cell.strip('" \n') for cell in re.split("[,;\t]", line)}
+            return dict.fromkeys(json.loads(line)).keys()
+    delimiter = match[0] if (match := re.search("[,;\t]", line)) else ","
+    return dict.fromkeys(map(str.strip, next(csv.reader([line], delimiter=delimiter)))).keys()
 
 
 def holds_predictions(path: Path) -> bool:

@@ -169,3 +169,21 @@ def test_overlays_cost_no_second_decoding_or_pass(
     assert sorted(calls) == [*2 * ["read_scans"], *2 * ["run"]]
     assert [row.probabilities for row in rows] == [r.probabilities for r in models.predict(paths)]
     assert len(list((tmp_path / "maps").iterdir())) == 4
+
+
+def test_a_later_job_replaces_no_picture_of_another_image(lesion_model, tmp_path):
+    folders = {"heatmaps": tmp_path / "maps", "lesions": tmp_path / "lesions"}
+
+    def job(seed):
+        path = save(tmp_path / "inbox" / "OD.png", fundus(seed, 3))
+        retifuse.predict(path, tmp_path / "a.csv", models=[lesion_model], **folders)
+        (row,) = csv.DictReader(io.StringIO((tmp_path / "a.csv").read_text()))
+        files = {path: path.read_bytes() for own in folders.values() for path in own.iterdir()}
+        return [Path(row["heatmap"]), Path(row["lesion_picture"])], files
+
+    (first, before), (second, after) = job(1), job(2)
+    assert [path.name for path in first] == ["OD.png.heatmap.png", "OD.png.lesions.png"]
+    assert before.items() < after.items()
+    assert set(second) <= after.keys() - before.keys()
+    assert (job(2), job(1)) == ((second, after), (first, after))
+    Image.open(second[0]).verify()

@@ -189,3 +189,19 @@ def test_a_tables_eye_does_not_relabel_a_file_that_holds_both(oct_model, tmp_pat
         write_table(tmp_path / "list.csv", "image,patient,eye", [(export, "P1", "left")])
     )
     assert [(row.patient, row.eye) for row in rows] == [("P1", "left"), ("P1", "right")]
+
+
+@pytest.mark.parametrize("added", ["my_grade", "n_visits", "DME", "other", ""])
+@pytest.mark.parametrize("delimiter", ",;")
+def test_a_column_of_the_users_own_is_never_lost(tmp_path, added, delimiter):
+    content = delimiter.join([*retifuse.load().predictor.columns, added]) + "\n"
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(retifuse.RetifuseError, match=f"would be lost: '{added}'"):
+        retifuse.predict("a.png", tmp_path / "a.csv")
+    assert (tmp_path / "a.csv").read_text() == content
+
+
+def test_the_table_of_another_model_is_replaced(oct_run, tmp_path):
+    further = ['"p_wet, treated"', "cup", "p_cup_large", "p_cup_small", "heatmap", "stream_shares"]
+    (tmp_path / "a.csv").write_text(",".join([*retifuse.load().predictor.columns, *further]))
+    assert retifuse.predict("a.png", tmp_path / "a.csv", models=[oct_run]) == {"error": 1}

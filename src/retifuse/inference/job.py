@@ -16,17 +16,21 @@ from retifuse.inference.embedding import Embeddings, check_embedding_file
 from retifuse.inference.journal import Files, resumed
 from retifuse.inference.loading import load
 from retifuse.inference.overlay_writer import OverlayWriter
-from retifuse.inference.predictions import HEATMAP_COLUMNS, Action, Prediction, write_jsonl
+from retifuse.inference.overwriting import check_replaceable
+from retifuse.inference.predictions import (
+    HEATMAP_COLUMNS,
+    LESION_COLUMNS,
+    Action,
+    Prediction,
+    write_jsonl,
+)
 from retifuse.inference.predictor import Predictor
 from retifuse.inference.results import counted_action, describe_actions, warn_of_shift
 from retifuse.inference.series import join_series
 from retifuse.inference.sources import Inputs, Named, Sources
 from retifuse.models.folder import model_version
 from retifuse.progress import log, track
-from retifuse.spreadsheets import first_headings, write_csv
-
-_OUTPUT_HEADINGS = {"file", "frame", "status", "label", "confidence"}
-_ADDED_HEADINGS = {"reading", "truth"}  # added by the page and by `evaluate`
+from retifuse.spreadsheets import write_csv
 
 
 def predict(
@@ -48,10 +52,12 @@ def predict(
     `show` if it is given. `ray` is the address of a cluster to use.
     """
     check_unit(by)
-    path = _checked_output(Path(output)) if output else None
-    predictor, sources = load(*models).predictor, Sources(inputs, name_pattern)
+    predictor = load(*models).predictor
+    path = _checked_output(Path(output), predictor.columns) if output else None
+    sources = Sources(inputs, name_pattern)
     statuses, actions = Counter[str](), Counter[Action | None]()
     columns = [*predictor.columns, *(HEATMAP_COLUMNS if heatmaps else ())]
+    columns += LESION_COLUMNS if lesions else ()
     folders = {"heatmaps": heatmaps, "lesions": lesions}
     with ExitStack() as stack:
         overlays = [Path(folder, name) for name, folder in folders.items() if folder]
@@ -147,15 +153,10 @@ def _sum_up(rows: Iterable[Prediction], by: Unit) -> list[Prediction]:
     return sums
 
 
-def _checked_output(path: Path) -> Path:
+def _checked_output(path: Path, columns: Sequence[str]) -> Path:
     if path.suffix.casefold() not in (".csv", ".jsonl") or path.is_dir():
         raise RetifuseError(f"{path} must be a file that ends in .csv or .jsonl.")
-    if path.is_file() and path.stat().st_size:
-        headings = first_headings(path)
-        if headings & _ADDED_HEADINGS or not headings >= _OUTPUT_HEADINGS:
-            raise RetifuseError(
-                f"{path} holds another table, which would be lost. Choose another -o."
-            )
+    check_replaceable(path, columns)
     return path
 
 

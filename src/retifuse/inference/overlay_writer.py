@@ -1,7 +1,9 @@
 """Writing heat maps and lesion pictures from the same network pass as the prediction."""
 
+import hashlib
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path, PurePath
@@ -21,6 +23,8 @@ from retifuse.inference.predictor import Picture, Predictor
 from retifuse.inference.sources import Named
 from retifuse.parallel import map_in_order
 from retifuse.tasks import segmentation_task
+
+_PNG_HEADER_BYTES = 33  # the signature and the IHDR chunk
 
 
 class OverlayWriter:
@@ -63,14 +67,17 @@ class OverlayWriter:
         row, model, given, outputs = picture.row, picture.model, picture.input, picture.outputs
         if not (row.label is not None and model and given and outputs) or picture.frame is None:
             return row
-        name = f"{stem}.{row.frame:03}" if row.frame else stem
         shown = at_most(picture.frame, LARGEST_SIDE)
+        digest = hashlib.sha256(shown.tobytes()).hexdigest()[:12]
+        name, mark = f"{stem}.{row.frame:03}" if row.frame else stem, _source_chunk(digest)
+        if self._shows_another_image(name, mark):
+            name += f"-{digest}"
         if folder := self._heatmaps:
             evidence = evidence_for(model, given.pixels, outputs, row.label)
             heatmap = Heatmap.of(model, evidence, given.window, shown)
-            path = _save(folder / (name + HEATMAP_SUFFIX), heatmap.overlay())
+            path = _save(folder / (name + HEATMAP_SUFFIX), heatmap.overlay(), mark)
             if heatmap.streams:
-                _save(folder / (name + STREAMS_SUFFIX), heatmap.stream_panels())
+                _save(folder / (name + STREAMS_SUFFIX), heatmap.stream_panels(), mark)
             shares = "; ".join(f"{stream} {share:.2f}" for stream, share, _ in heatmap.streams)
             row = replace(row, heatmap=path, stream_shares=shares)
         if (folder := self._lesions) and row.counts:
@@ -81,10 +88,20 @@ class OverlayWriter:
                 for lesion, values in zip(row.counts, outputs.map_probabilities(), strict=True)
             }
             for lesion, values in maps.items():
-                _save(folder / (name + "." + re.sub(r"[^\w -]", "_", lesion) + ".png"), values)
-            path = _save(folder / (name + LESIONS_SUFFIX), outlined(shown, maps, row.counts))
+                suffix = "." + re.sub(r"[^\w -]", "_", lesion) + ".png"
+                _save(folder / (name + suffix), values, mark)
+            path = _save(folder / (name + LESIONS_SUFFIX), outlined(shown, maps, row.counts), mark)
             row = replace(row, lesions=path)
         return row
+
+    def _shows_another_image(self, name: str, mark: bytes) -> bool:
+        """Return whether an earlier job used this name for another image. Its table needs it."""
+        for folder, suffix in ((self._heatmaps, HEATMAP_SUFFIX), (self._lesions, LESIONS_SUFFIX)):
+            if folder and (path := folder / (name + suffix)).is_file():
+                with path.open("rb") as file:
+                    if not file.read(_PNG_HEADER_BYTES + len(mark)).endswith(mark):
+                        return True
+        return False
 
     def _stem(self, file: str) -> str:
         """Return a unique output name. Equal file names are numbered in the order of their rows."""
@@ -96,9 +113,16 @@ class OverlayWriter:
         return name
 
 
-def _save(path: Path, pixels: Pixels) -> str:
+def _source_chunk(digest: str) -> bytes:
+    """Return a PNG text chunk that says which image an overlay was drawn on."""
+    text = b"SourceDigest\0" + digest.encode()
+    return len(text).to_bytes(4) + b"tEXt" + text + zlib.crc32(b"tEXt" + text).to_bytes(4)
+
+
+def _save(path: Path, pixels: Pixels, chunk: bytes) -> str:
     """Write a PNG. OpenCV's default settings are several times faster than Pillow's."""
     ordered = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+    png = cv2.imencode(".png", ordered)[1].tobytes()
     with replacing(path) as scratch:
-        scratch.write_bytes(cv2.imencode(".png", ordered)[1].tobytes())
+        scratch.write_bytes(png[:_PNG_HEADER_BYTES] + chunk + png[_PNG_HEADER_BYTES:])
     return str(path)

@@ -14,10 +14,11 @@ Status = Literal["ok", "uncertain", "rejected", "error"]
 Action = Literal["refer", "review", "retake", "clear"]
 WHOLE_VOLUME = "all"
 HEATMAP_COLUMNS = ("heatmap", "stream_shares")
+LESION_COLUMNS = ("lesion_picture",)
 _FIRST_COLUMNS = ("file", "frame", "patient", "eye", "status", "label", "confidence", "reason")
 _LATER_COLUMNS = ("action", "date", "model", "quality", "ood_score")
-_OPTIONAL_COLUMNS = (*HEATMAP_COLUMNS, "referable", "stage", "modality", "role")
-_ATTRIBUTES = {*_FIRST_COLUMNS, *_LATER_COLUMNS, *_OPTIONAL_COLUMNS}
+_OPTIONAL_COLUMNS = (*HEATMAP_COLUMNS, *LESION_COLUMNS, "referable", "stage", "modality", "role")
+COMMON_COLUMNS = {*_FIRST_COLUMNS, *_LATER_COLUMNS, *_OPTIONAL_COLUMNS}
 _DIGITS = 7  # the precision of float32
 
 
@@ -120,6 +121,10 @@ class Prediction:
     def stage(self) -> str | None:
         return self.main.task.stage_of(self.main.label) if self.main else None
 
+    @property
+    def lesion_picture(self) -> str:
+        return self.lesions
+
     def as_row(self, columns: Sequence[str]) -> dict[str, object]:
         cells: dict[str, object] = {f"p_{name}": p for name, p in self.probabilities.items()}
         cells |= {f"n_{name}": count for name, count in self.counts.items()}
@@ -128,7 +133,9 @@ class Prediction:
             if result.task.kind == "binary":
                 values = [result.label == PRESENT, result.probabilities[PRESENT]]
             cells.update(zip(_task_columns(result.task), values, strict=True))
-        row = {key: getattr(self, key) if key in _ATTRIBUTES else cells.get(key) for key in columns}
+        row = {
+            key: getattr(self, key) if key in COMMON_COLUMNS else cells.get(key) for key in columns
+        }
         return {k: float(f"{v:.{_DIGITS}g}") if isinstance(v, float) else v for k, v in row.items()}
 
     def as_json(self) -> dict[str, Any]:

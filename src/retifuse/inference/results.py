@@ -10,6 +10,7 @@ from retifuse import tabular
 from retifuse.images.scan import Modality
 from retifuse.inference.predictions import (
     HEATMAP_COLUMNS,
+    LESION_COLUMNS,
     Action,
     Prediction,
     columns_for,
@@ -36,6 +37,7 @@ class Predictions(list[Prediction]):
         """Return the table that `retifuse predict` writes, as a pandas or Polars DataFrame."""
         columns = self._columns or _columns_of(self)
         columns = [*columns, *HEATMAP_COLUMNS * any(row.heatmap for row in self)]
+        columns += LESION_COLUMNS * any(row.lesions for row in self)
         rows = [row.as_row(columns) for row in self]
         return tabular.to_dataframe(rows, library, columns)
 
