@@ -8,6 +8,7 @@ import pytest
 from drawing import fundus, save, write_table
 
 import retifuse
+from retifuse.evaluation.results import check_output
 
 
 @pytest.fixture(scope="module")
@@ -115,3 +116,44 @@ def test_grades_of_oedema_are_never_scored_as_dr(three_tasks, dr_run, graded, tm
     assert (tasks["dr"]["accuracy"], tasks["dme"]["confusion_matrix"]) == (1, [[4, 0], [0, 1]])
     with pytest.raises(retifuse.RetifuseError, match="another finding"):
         retifuse.evaluate(table, dr_run, columns=columns)
+
+
+@pytest.mark.parametrize(("own", "kept"), [(0.2, None), (0.01, 0.01)])
+def test_a_stated_missed_share_holds_for_every_task(three_tasks, graded, tmp_path, own, kept):
+    model = shutil.copytree(three_tasks, tmp_path / "model")
+    manifest = json.loads((model / "manifest.json").read_text())
+    manifest["tasks"][1]["missed_share"] = own
+    (model / "manifest.json").write_text(json.dumps(manifest))
+    fitted = retifuse.calibrate(graded, model, tmp_path / "ours", missed_share=0.03)
+    assert fitted.tasks[1].missed_share == kept
+    note = f"for dme (3) to show a missed share of {kept or 0.03:.0%}"
+    assert note in " ".join(fitted.manifest.calibration.notes)
+
+
+def test_cleared_ungradable_images_are_counted(three_tasks, graded, tmp_path):
+    labels = {0: "ungradable", 4: "U/G", 5: "poor", 10: "other", 2: 2, 15: 0, 9: 4}
+    rows = [(graded.with_name(f"{at}.png"), label, "test") for at, label in labels.items()]
+    rows.append((graded.with_name("1.png"), "ungradable", "train"))
+    table = write_table(tmp_path / "t.csv", "image,dr,split", rows)
+    pairs = {"poor": "ungradable", "other": ""}
+    metrics = retifuse.evaluate(table, three_tasks, class_map=pairs).metrics
+    assert (metrics["n"], metrics["n_ungradable"], metrics["n_ungradable_cleared"]) == (3, 3, 2)
+    assert "The model clears 2 of 3 images labelled ungradable." in metrics["notes"]
+
+
+def test_a_column_of_the_users_own_is_never_lost(results, three_tasks, graded, tmp_path):
+    table = shutil.copytree(results, tmp_path / "again") / "predictions.csv"
+    check_output(table.parent, {"same": retifuse.load(three_tasks)})
+    check_output(table.parent, {"another": retifuse.load("oct")})
+    table.write_text(edited := table.read_text().replace("\n", ",my_grade\n", 1))
+    with pytest.raises(retifuse.RetifuseError, match="would be lost: 'my_grade'"):
+        retifuse.evaluate(graded, three_tasks, table.parent)
+    assert table.read_text() == edited
+
+
+def test_the_report_says_how_a_doubtful_scale_was_read(three_tasks, graded, tmp_path):
+    model = shutil.copytree(three_tasks, tmp_path / "model")
+    manifest = json.loads((model / "manifest.json").read_text())
+    manifest["tasks"][1]["positive"] = ["2"]
+    (model / "manifest.json").write_text(json.dumps(manifest))
+    assert "1 counts as present" in " ".join(retifuse.evaluate(graded, model).metrics["notes"])

@@ -67,7 +67,13 @@ def calibrate(
     )
     main, *further = model.tasks
     main = main.with_order(classes, refer_from) if classes or refer_from else main
-    main = main.model_copy(update={"missed_share": None}) if missed_share else main
+    if missed_share:  # a further task keeps a target of its own only if that is stricter
+        shared = {"missed_share": None}
+        main = main.model_copy(update=shared)
+        further = [
+            task.model_copy(update=shared) if (task.missed_share or 0) > missed_share else task
+            for task in further
+        ]
     if not 0 <= hold_out < 1:
         raise RetifuseError(f"The share to hold out is {hold_out}. Give one such as 0.5.")
     with new_folder(Path(output)) as scratch:
@@ -104,7 +110,7 @@ def calibrate(
                 f"Calibrating needs at least {FEWEST_IMAGES} labelled images, and a few hundred do "
                 f"far better; there are {len(selection.cases)}. {' '.join(selection.notes)}"
             )
-        for note in (*selection.notes, *map_notes):
+        for note in (*selection.notes, *map_notes, *dataset.notes):
             log.warning("%s", note)
         _fit(calibrator, selection, dataset.tasks)
         index = selection.index

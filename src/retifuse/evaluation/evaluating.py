@@ -17,7 +17,7 @@ from retifuse.datasets.headings import Columns
 from retifuse.datasets.labels import ClassMap
 from retifuse.datasets.loader import Data
 from retifuse.errors import RetifuseError
-from retifuse.evaluation.observing import Observation, observe, scored_images
+from retifuse.evaluation.observing import Observation, count_cleared, observe, scored_images
 from retifuse.evaluation.results import (
     Evaluation,
     check_output,
@@ -59,6 +59,7 @@ class _Truth:
     split: str | None
     n_given: int
     n_left_out: int
+    ungradable: list[Case]  # among those left out
     notes: list[str]
 
 
@@ -93,7 +94,7 @@ def evaluate(
     models, edges = _open(model), _parse_breakdown(breakdown)
     names, folder = distinct_names(models), Path(output) if output else None
     if folder:
-        check_output(folder, names)
+        check_output(folder, dict(zip(names, models, strict=True)))
     datasets = _load(data, replace(columns or Columns(), others=tuple(edges)), models)
     pairs = zip(datasets, models, strict=True)
     truths = _on_the_same_files(
@@ -177,6 +178,7 @@ def _truth(
         notes.append(
             f"{n_left_out} images are labelled ungradable or removed by --map: not scored."
         )
+    in_split = [case for case in dataset.cases if case.split == split] or dataset.cases
     return _Truth(
         dataset=scored,
         merge=merge,
@@ -184,7 +186,8 @@ def _truth(
         split=split,
         n_given=len(dataset.cases),
         n_left_out=n_left_out,
-        notes=[*notes, *merge.notes()],
+        ungradable=[case for case in in_split if class_map.is_ungradable(case.label)],
+        notes=[*notes, *dataset.notes, *merge.notes()],
     )
 
 
@@ -245,7 +248,13 @@ def _score(
     images = scored_images(model, selection, truth.dataset.tasks, truth.merge)
     scored, cases = images.summed_up(by), selection.cases
     steps = {"left_out": truth.n_left_out, "excluded": selection.n_excluded, "images": len(cases)}
+    notes = [*selection.notes, *truth.notes, *_notes(selection, by)]
+    n_ungradable, n_cleared = len(truth.ungradable), count_cleared(model, truth.ungradable)
+    if n_ungradable:
+        notes.append(f"The model clears {n_cleared} of {n_ungradable} images labelled ungradable.")
     facts: dict[str, Any] = {
+        "n_ungradable": n_ungradable,
+        "n_ungradable_cleared": n_cleared,
         "n_excluded": selection.n_excluded,
         "n_seen_in_training": selection.n_seen,
         "flow": {"given": truth.n_given, "other_splits": truth.n_given - sum(steps.values())}
@@ -256,7 +265,7 @@ def _score(
         "model": model_version(model.folder),
         "split": selection.split,
         "map": truth.class_map.pairs,
-        "notes": [*selection.notes, *truth.notes, *_notes(selection, by)],
+        "notes": notes,
     }
     parts = images.breakdown(_subgroups(cases, edges), by, prevalence)
     return Evaluation(

@@ -1,5 +1,6 @@
 """One row for each labelled file, just as `predict` gives it, with the pixels of its masks."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from retifuse.inference.predictions import WHOLE_VOLUME, Prediction
 from retifuse.inference.predictor import Predictor
 from retifuse.inference.volumes import summarise_volume
 from retifuse.models.classifier import Classifier
+from retifuse.progress import track
 from retifuse.scoring.scored import ScoredRows
 from retifuse.scoring.segmentation import PixelCounts, count_pixels
 from retifuse.tasks import Task, mask_column
@@ -34,6 +36,17 @@ def observe(predictor: Predictor, _: int, case: Case, scans: list[Scan]) -> Obse
     shapes = {mask.shape for mask in masks.values()}
     maps = {shape: model.segment(frame, *shape[::-1]) for shape in shapes}
     return rows, {name: count_pixels(maps[mask.shape][name], mask) for name, mask in masks.items()}
+
+
+def count_cleared(model: Classifier, cases: Sequence[Case]) -> int:
+    """Return how many of these files the model clears. A volume counts by its summary."""
+    if not cases:
+        return 0
+    files = Predictor([model]).predict_cases((case, case.path) for case in cases)
+    return sum(
+        any(row.action == "clear" and row.role != "slice" for row in rows)
+        for rows in track(files, "Predicting", len(cases))
+    )
 
 
 def scored_images(

@@ -1,7 +1,7 @@
 """What `evaluate` returns, and the folder that it writes."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any
 from retifuse import tabular
 from retifuse.errors import RetifuseError
 from retifuse.files import PARTIAL_SUFFIX, has_json_keys, replacing_together, write_json
-from retifuse.inference.predictions import Prediction
+from retifuse.inference.overwriting import check_replaceable
+from retifuse.inference.predictions import Prediction, columns_for
 from retifuse.models.classifier import Classifier
 from retifuse.models.folder import MANIFEST_FILE, MODEL_FOLDER, RUN_FILE
 from retifuse.reports.model_report import ModelReport
@@ -100,20 +101,23 @@ def distinct_names(models: Sequence[Classifier]) -> list[str]:
     return names
 
 
-def check_output(folder: Path, names: Sequence[str]) -> None:
+def check_output(folder: Path, models: Mapping[str, Classifier]) -> None:
     """Raise unless the folder is free, or holds an earlier evaluation of the same kind."""
     remedy = "Give the results a folder of their own."
     if folder.is_file() or any((folder / name).exists() for name in (RUN_FILE, MANIFEST_FILE)):
         raise RetifuseError(f"{folder} is a file, a run or a model. {remedy}")
     is_ours = has_json_keys(
-        folder / METRICS_FILE, ["models", "differences"] if len(names) > 1 else ["n_excluded"]
+        folder / METRICS_FILE, ["models", "differences"] if len(models) > 1 else ["n_excluded"]
     )
     was_killed = (folder / PARTIAL_SUFFIX).exists()
     for name in () if is_ours or was_killed else _OUR_NAMES:
         if (folder / name).is_file():
             raise RetifuseError(f"{folder / name} would be overwritten. {remedy}")
-    for name in names if len(names) > 1 else ():
-        check_output(folder / name, [name])
+    for name, model in models.items():
+        if len(models) > 1:
+            check_output(folder / name, {name: model})
+        else:
+            check_replaceable(folder / PREDICTIONS_FILE, columns_for(model.tasks), with_truth=True)
 
 
 def write_evaluation(
