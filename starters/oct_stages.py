@@ -4,8 +4,8 @@ import retifuse
 from retifuse.datasets.loader import load_dataset
 from retifuse.spreadsheets import write_table
 
-# Healthy scans also carry the drawn findings, and real membranes are few.
-REPEATS = {"NORMAL": 2, "ERM": 3}
+# Healthy scans also carry the synthetic findings. Real oedema and membranes are few.
+REPEATS = {"NORMAL": 2, "DME": 2, "ERM": 3}
 TERMS = (
     "Trained on B-scans by Kermany, Zhang and Goldbaum (2018): credit them (CC BY 4.0).",
     "Trained on OCTDL by Kulyabin et al., whose terms are not confirmed.",
@@ -15,10 +15,11 @@ TERMS = (
 
 def all_tasks(data, corpus, work, start):
     overrides = {
-        "training.epochs": 5,
+        "training.epochs": 6,
         "training.images_per_epoch": 7000,
         "training.balance": 0,
         "training.warmup": 0.05,
+        "training.learning_rate": 0.0002,
         "trust.missed_share": 0.02,
         "trust.error_rate": 0.08,  # the public labels often confuse CNV and drusen
     }

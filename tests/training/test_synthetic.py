@@ -42,6 +42,7 @@ def test_the_layers_and_the_fovea_are_found():
     [
         ("drawn_oedema", [DME, 0]),
         ("drawn_drusen", [DRUSEN, 0]),
+        ("drawn_cnv", [CNV, 0]),
         ("drawn_other_disease", [NO_LABEL, 1]),
         ("off_centre", [NORMAL, 0]),
     ],
@@ -88,7 +89,11 @@ def test_any_scan_can_be_drawn_on(seed, level):
     scan = scan if level is None else np.full_like(scan, level)
     for draw in (synthetic.off_centre, synthetic.with_drusen, synthetic.with_other_disease):
         assert draw(scan, random).shape == scan.shape
-    for draw in (synthetic.with_hyaloid, synthetic.with_hole_in_oedema):
+    for draw in (
+        synthetic.with_hyaloid,
+        synthetic.with_hole_in_oedema,
+        synthetic.with_neovascularisation,
+    ):
         assert draw(scan, random).shape == scan.shape
     assert synthetic.with_oedema(scan, random, cysts=True).shape == scan.shape
 

@@ -13,7 +13,7 @@ from retifuse.images.illumination import NEUTRAL, correct_illumination, with_col
 from retifuse.images.pixels import resize
 from retifuse.images.scan import Pixels
 from retifuse.networks.heads import NO_LABEL
-from retifuse.presets import DRUSEN, OEDEMA, OTHER_DISEASE
+from retifuse.presets import DRUSEN, NEOVASCULARISATION, OEDEMA, OTHER_DISEASE
 from retifuse.tasks import PRESENT, Task
 from retifuse.training import synthetic
 from retifuse.training.recipe import TrainingSettings
@@ -77,6 +77,7 @@ def _with_drawn_findings(
         settings.drawn_oedema * (OEDEMA in classes),
         settings.drawn_drusen * (DRUSEN in classes),
         other_share,
+        settings.drawn_cnv * (NEOVASCULARISATION in classes),
     ]
     finding = np.searchsorted(np.cumsum(shares), random.random(), side="right")
     if finding == 2:
@@ -90,6 +91,9 @@ def _with_drawn_findings(
     if finding == 1:
         labels[0] = classes.index(DRUSEN)
         return synthetic.with_drusen(scan, random)
+    if finding == 3:
+        labels[0] = classes.index(NEOVASCULARISATION)
+        return synthetic.with_neovascularisation(scan, random)
     return scan
 
 
@@ -156,7 +160,7 @@ def augment_bscan(scan: Pixels, mask: Pixels, random: Generator) -> tuple[Pixels
     height, width = scan.shape[:2]
     across, down = np.linspace(-1, 1, width), np.linspace(-1, 1, height)[:, np.newaxis]
     # A wider field shows more periphery, for which the scan's own edges are stretched out.
-    field = np.exp(random.uniform(-0.2, 0.55))
+    field = np.exp(random.uniform(-0.2, 0.7))
     source = field * (across + random.uniform(-0.15, 0.15)) * random.choice([-1, 1])
     beyond = np.maximum(np.abs(source) - 0.98, 0)
     source = np.sign(source) * (

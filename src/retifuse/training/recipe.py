@@ -61,6 +61,7 @@ class TrainingSettings(Settings):
     other_devices: bool = False
     drawn_oedema: float = Field(default=0, ge=0, lt=1)  # the share of NORMAL and DME scans
     drawn_drusen: float = Field(default=0, ge=0, lt=1)  # the share of NORMAL scans
+    drawn_cnv: float = Field(default=0, ge=0, lt=1)  # likewise
     drawn_other_disease: float = Field(default=0, ge=0, lt=1)  # likewise
     off_centre: float = Field(default=0, ge=0, lt=1)  # likewise
     small_first: float = Field(default=0, ge=0, lt=1)  # the share of the steps on smaller pictures
@@ -96,7 +97,8 @@ class Recipe(Settings):
         modality, is_normalised = self.preprocessing.modality, self.preprocessing.normalise
         if self.training.other_devices and modality == "fundus" and not is_normalised:
             raise ValueError("training.other_devices on photographs needs preprocessing.normalise")
-        for key in ("drawn_oedema", "drawn_drusen", "drawn_other_disease", "off_centre"):
+        drawn = ("drawn_oedema", "drawn_drusen", "drawn_cnv", "drawn_other_disease", "off_centre")
+        for key in drawn:
             if getattr(self.training, key) and not (modality == "oct" and is_normalised):
                 raise ValueError(f"training.{key} needs B-scans, and preprocessing.normalise")
         return self

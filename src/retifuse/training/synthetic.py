@@ -182,7 +182,7 @@ def with_oedema(scan: Pixels, random: Generator, *, cysts: bool) -> Pixels:
         mask = retina.spots(random, count, centre, 0.7 * reach, size)
         retina = retina.painted(mask, retina.levels * random.uniform(0.05, 0.4))
     if not cysts or random.random() < 0.6:
-        count, size = int(random.integers(2, 14)), random.uniform(0.08, 0.25)
+        count, size = int(random.integers(2, 14)), 0.08 + 0.35 * random.random() ** 3
         mask = retina.spots(random, count, centre, 0.7 * reach, size)
         shadows = np.exp(-random.uniform(0.05, 0.25) * mask.cumsum(axis=0))
         retina = replace(retina, levels=retina.levels * shadows)
@@ -198,10 +198,37 @@ def with_drusen(scan: Pixels, random: Generator) -> Pixels:
         size * retina.bump(random.normal(centre, 0.1), size * random.uniform(0.03, 0.07))
         for size in (largest, *random.uniform(0.08, largest, random.integers(6)))
     ]
-    lift, depth = retina.unit * np.max(mounds, axis=0), retina.rpe + 2 - retina.rows
+    return _with_raised_rpe(retina, random, retina.unit * np.max(mounds, axis=0)).pixels()
+
+
+def with_neovascularisation(scan: Pixels, random: Generator) -> Pixels:
+    """A broad, irregular mound under the pigment epithelium, with fluid or tissue upon it."""
+    retina = Retina.of(scan)
+    width, unit = len(retina.rpe), retina.unit
+    centre, reach = random.normal(retina.fovea, 0.06), random.uniform(0.07, 0.22)
+    mound = (1 - retina.across(centre, reach) ** 2).clip(0) ** 0.8
+    mound *= (1 + 0.25 * _ripple(random, width, random.uniform(2, 7))).clip(0)
+    retina = _with_raised_rpe(retina, random, random.uniform(0.12, 0.6) * unit * mound)
+    for _ in range(random.integers(1, 3)):
+        place = retina.across(centre + random.uniform(-1, 1) * reach, random.uniform(0.03, 0.12))
+        lift = random.uniform(0.1, 0.45) * unit * (1 - place**2).clip(0)
+        tissue = random.uniform(90, 170) * (1 + 0.15 * random.standard_normal(scan.shape[:2]))
+        filling = retina.fluid(random) + random.uniform(0, 25) if random.random() < 0.7 else tissue
+        retina = _with_subretinal_space(retina, lift, filling)
+    return retina.pixels()
+
+
+def _with_raised_rpe(retina: Retina, random: Generator, lift: np.ndarray) -> Retina:
+    depth = retina.rpe + 2 - retina.rows
     retina = retina.moved(lift * (depth > 0) * np.clip(1.25 - depth / retina.unit, 0, 1))
     grain = 1 + 0.15 * random.standard_normal(depth.shape)
-    return retina.painted((depth > 1) & (depth < lift), random.uniform(60, 130) * grain).pixels()
+    retina = retina.painted((depth > 1) & (depth < lift), random.uniform(60, 130) * grain)
+    return replace(retina, rpe=retina.rpe - lift)
+
+
+def _with_subretinal_space(retina: Retina, lift: np.ndarray, filling: np.ndarray) -> Retina:
+    depth = retina.rpe - 2 - retina.rows
+    return retina.moved(lift * (depth > 0)).painted((depth > 0) & (depth < lift), filling)
 
 
 def with_other_disease(scan: Pixels, random: Generator) -> Pixels:
@@ -272,7 +299,4 @@ def _detachment(retina: Retina, random: Generator) -> Retina:
     """Clear fluid that lifts the retina off a flat pigment epithelium."""
     place = retina.across(random.normal(retina.fovea, 0.08), random.uniform(0.06, 0.3))
     lift = random.uniform(0.2, 1) * retina.unit * (1 - place**2).clip(0) ** 1.3
-    depth = retina.rpe - 2 - retina.rows
-    lifted = retina.moved(lift * (depth > 0))
-    fluid = retina.fluid(random) + random.uniform(0, 20)
-    return lifted.painted((depth > 0) & (depth < lift), fluid)
+    return _with_subretinal_space(retina, lift, retina.fluid(random) + random.uniform(0, 20))
