@@ -59,9 +59,14 @@ _DR_WORDINGS = {
 }
 _DR_FILLERS = "dr diabetic retinopathy apparent visible signs of grade level icdr".split()
 _NAMES_DR = re.compile(r"retinopath|proliferat|(?<![a-z])(no|n?p|ic)?dr(?![a-z])")
+_NEUTRAL_HEADING = re.compile(  # it says who graded which eye, but not for what
+    "(label|class|diagnosis|grade|grading|level|stage|severity|score|category|target|result|ground"
+    "|truth|true|gt|final|consensus|adjudicated|reference|gold|standard|grader|reader|rater|expert"
+    "|left|right|re|le|od|os|worst|worse|eye|image|id|of|s|dr|icdr|etdr)*"
+)
 _OTHER_DISEASE = re.compile(
     r"edema|maculopathy|glaucoma|cataract|drusen|myopi|hypertens|prematur|other.disease"
-    r"|(?<![a-z])(dme|dmo|csme|amd|rop)(?![a-z])"
+    r"|degenerat|sickle|(?<![a-z])(dme|dmo|csme|ar?md|rop|areds|locs)(?![a-z])"
 )
 _SEVERITIES = {
     **dict.fromkeys(("none", "no", "normal", "absent", "healthy"), 0),
@@ -194,19 +199,25 @@ def dr_task(labels: Collection[str], heading: str = "", preferred: Task = DR_GRA
     """Return the DR task that the labels belong to, or None.
 
     The labels must span the whole scale, or they or their heading must name DR in words. The bare
-    numbers 0 to 3 could belong to any scale.
+    numbers 0 to 3 could belong to any scale, and so could 0 to 4 under an unknown heading.
     """
     names, scale = {dr_name(label) for label in labels}, dr_scale(labels, preferred)
     if None in names or names_another_finding(heading):
         return None
-    if {"NO_DR", "PDR"} < names:
-        return scale
     worded = [key for key in map(name_key, labels) if not key.isdigit()]
-    is_named = bool(worded and _NAMES_DR.search(" ".join([*worded, heading.casefold()])))
+    is_named = _NAMES_DR.search(" ".join([*worded, heading.casefold()]))
+    if {"NO_DR", "PDR"} < names:
+        return scale if is_named or _is_neutral(heading) else None
     has_spellings = len(set(map(name_key, labels))) > len(names)
-    if is_named and (len(names) > 2 or has_spellings):
+    if worded and is_named and (len(names) > 2 or has_spellings):
         return _part_of(scale, {match_class(label, scale) for label in labels})
     return None
+
+
+def _is_neutral(heading: str) -> bool:
+    """Return true for `level`, `Grader B` and `RE grade (0-4)`, but not for `Scheie grade`."""
+    words = re.findall(r"[^\W\d_]{2,}", re.sub(r"[(\[]\d.*", "", heading.casefold()))
+    return bool(_NEUTRAL_HEADING.fullmatch("".join(words)))
 
 
 def names_dr(heading: str) -> bool:

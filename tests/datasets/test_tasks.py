@@ -1,10 +1,13 @@
 """The tasks that labels give: never a wrong scale, and never a lost finding."""
 
+import shutil
+
 import pytest
 from drawing import write_table
 from loading import labelled, touch
 
 from retifuse import RetifuseError, presets
+from retifuse.datasets.loader import load_dataset
 from retifuse.presets import DR_GRADES, DR_STAGES
 from retifuse.tasks import TaskSpec
 
@@ -293,3 +296,46 @@ def test_a_heading_that_only_begins_like_a_denial_names_a_disease(table, heading
 )
 def test_the_normal_class(classes, normal):
     assert presets.task_for(classes).normal == normal
+
+
+@pytest.mark.parametrize("specs", [(), RECIPE])
+@pytest.mark.parametrize("heading", ["AREDS stage", "cataract_grade", "Scheie grade", "Haze (0-4)"])
+def test_another_scale_from_0_to_4_refers_grade_1(table, heading, specs, caplog):
+    path = table(heading, "01234")
+    (task,) = labelled(path, specs=specs, label=heading).tasks
+    assert (task.preset, task.normal, task.referred) == (None, ("0",), tuple("1234"))
+    assert ("--classes NO_DR,MILD" in caplog.text) == heading.startswith(("Scheie", "Haze"))
+    assert labelled(path, specs=specs, label=heading, classes=GRADES).cases[1].label == "MILD"
+
+
+@pytest.mark.parametrize(
+    "heading",
+    "label|level|diagnosis|Grade (0=none)|DRGrade|ETDRS|Grader B|final_labels|Leeds DR".split("|"),
+)
+def test_0_to_4_are_dr_grades_under_a_heading_that_names_nothing_else(table, heading):
+    assert labelled(table(heading, "01234"), label=heading).tasks[0].classes == GRADES
+
+
+def test_grades_that_name_dr_need_no_known_heading(table):
+    path = table("Leeds", ["No DR", "Mild", "Proliferative"])
+    assert labelled(path, label="Leeds").tasks[0].classes == GRADES
+
+
+def test_oedema_grades_keep_their_meaning_without_a_2(idrid, table):
+    for at in range(2, 15, 3):
+        (idrid / "train" / f"IDRiD_{at:03}.jpg").unlink()
+    (path,) = idrid.glob("*.csv")
+    plain = path.with_name("plain.csv")
+    plain.write_text(path.read_text().replace("Risk of macular edema", "dme"))
+    lines = path.read_text().splitlines()
+    path.write_text("\n".join(line for line in lines if line.split(",")[2] != "2"))
+    own = shutil.copy(path, path.with_name("own.csv"))
+    for data, heading in ((path, "dme"), (plain, "dme"), (own, "Risk of macular edema")):
+        specs = [RECIPE[0], DME.model_copy(update={"column": heading})]
+        assert set(column(load_dataset(data, tasks=specs), "dme")) == {"false"}
+
+
+def test_a_column_of_0_and_1_is_binary_even_beside_oedema_grades(table, caplog):
+    path = table("dr,dme,Risk of macular edema", [(0, 0, 0), (2, 0, 1), (4, 1, 2)])
+    assert column(labelled(path, specs=RECIPE), "dme") == ["false", "false", "true"]
+    assert "1 counts as present, because no label is 2" in caplog.text
