@@ -87,6 +87,8 @@ def test_a_patient_of_two_sites_trains_neither_sites_network():
 def test_what_trained_the_base_model_is_never_held_out():
     folds = folds_of([at // 2 for at in range(60)], {}, pinned=np.arange(60) < 9)
     assert [bool(name) for name in folds.of_cases] == 10 * [False] + 50 * [True]
+    assert (folds.parts[:, :10] == "train").all()
+    assert (folds.parts == "val").any(axis=1).all()
 
 
 def test_a_cross_validation_resumes_and_gives_an_ensemble(

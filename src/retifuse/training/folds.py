@@ -96,7 +96,10 @@ def assign_folds(
         # Choosing the best epoch on the held-out images would flatter their figures.
         if recipe.training.keep == "best" and (rest := own == "train").any():
             shares = {"train": settings.train, "val": settings.val}
-            own[rest] = stratified_group_split(groups[rest], labels[rest], shares, random)
+            is_pinned = ~is_free[rest] if is_free[rest].any() else None
+            own[rest] = stratified_group_split(
+                groups[rest], labels[rest], shares, random, is_pinned
+            )
         part[is_used] = own
     return Folds(np.array(names), parts)
 
