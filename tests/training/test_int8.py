@@ -42,11 +42,11 @@ def test_int8_is_used_where_it_agrees_and_cannot_saturate_without_vnni(
 
 
 class Pooled(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, last_width=40):
         super().__init__()
         self.backbone = timm.create_model(
             "convnext_atto",
-            dims=(16, 40, 40, 40),
+            dims=(16, 40, 40, last_width),
             depths=(1, 1, 1, 1),
             ls_init_value=0.5,
             num_classes=8,
@@ -70,6 +70,13 @@ def test_a_convnexts_pointwise_layers_become_int8_matrix_products(tmp_path):
         for name in ("model.onnx", "model.int8.onnx")
     )
     assert 0 < np.abs(full - small).max() < 0.05 * full.std()
+
+
+def test_narrow_layers_can_stay_in_float(tmp_path):
+    export_onnx(tmp_path / "model.onnx", Pooled(80).eval(), (64, 32, 3), ["logits"])
+    quantising.quantise_dynamic(tmp_path, float_width=64)
+    kinds = [node.op_type for node in onnx.load(tmp_path / "model.int8.onnx").graph.node]
+    assert kinds.count("MatMulInteger") == 2
 
 
 def test_a_finished_model_with_masks_gets_int8_only_if_those_agree(

@@ -6,10 +6,12 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnxruntime
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
@@ -33,7 +35,9 @@ FEWEST_IMAGES, MOST_IMAGES = 50, 1000
 _FEW_IMAGES = 200  # so few are also tried mirrored
 _RANGE_IMAGES = 64
 _OPERATORS = ["Conv", "Gemm", "Add", "Relu", "Concat", "MaxPool", "AveragePool"]
-_NARROW = 32  # layers of no more channels take little time, and stay in float
+# Narrow layers lose most by rounding. Those of at most this many channels stay in float: first
+# the smallest number, and the next ones if that network fails the check.
+_FLOAT_WIDTHS = (32, 64, 128)
 
 
 def add_int8(folder: Path, pictures: Pixels, to_refer: Mask) -> Int8:
@@ -44,16 +48,20 @@ def add_int8(folder: Path, pictures: Pixels, to_refer: Mask) -> Int8:
     manifest = read_manifest(folder).model_copy(update={"int8": Int8()})
     (folder / INT8_FILE).unlink(missing_ok=True)
     write_manifest(folder, manifest)
-    result = _quantise_and_check(folder, pictures, to_refer)
-    if not result.used:
+    for result in _attempts(folder, pictures, to_refer):
+        if result.used:
+            break
+    else:
         (folder / INT8_FILE).unlink(missing_ok=True)
     write_manifest(folder, manifest.model_copy(update={"int8": result}))
     return result
 
 
-def _quantise_and_check(folder: Path, pictures: Pixels, to_refer: Mask) -> Int8:
+def _attempts(folder: Path, pictures: Pixels, to_refer: Mask) -> Iterator[Int8]:
+    """Write ever more precise int8 networks, and yield the verdict on each."""
     if len(pictures) < FEWEST_IMAGES:
-        return Int8(reason=f"checking int8 takes {FEWEST_IMAGES} validation images")
+        yield Int8(reason=f"checking int8 takes {FEWEST_IMAGES} validation images")
+        return
     full, graph = Classifier(folder), onnx.load(folder / ONNX_FILE, load_external_data=False).graph
     operators = [node.op_type for node in graph.node]
     # Fixed ranges speed up plain CNNs, but not ConvNeXts and transformers.
@@ -61,28 +69,42 @@ def _quantise_and_check(folder: Path, pictures: Pixels, to_refer: Mask) -> Int8:
     # A heavy network runs in batches, and one picture would then set the ranges of another.
     too_heavy = Int8(reason="the network is too large for dynamic int8")
     if is_dynamic and full.manifest.parameters >= LIGHT_BYTES:
-        return too_heavy
-    small = copy.copy(full)
-    try:
-        with _quietly():
-            quantise_dynamic(folder) if is_dynamic else quantise_static(folder, pictures)
-        small.runtime = Runtime(folder / INT8_FILE)
-    except Exception as error:  # any timm network may come here, and float32 serves them all
-        return Int8(reason=f"ONNX Runtime could not make int8 of it ({type(error).__name__})")
-    if is_dynamic and (folder / INT8_FILE).stat().st_size >= LIGHT_BYTES:
-        return too_heavy
+        yield too_heavy
+        return
     views = [*pictures, *(pictures[:, :, ::-1] if len(pictures) < _FEW_IMAGES else ())]
-    before, after, overlap, area = list[Prediction](), list[Prediction](), 0, 0
-    starts = range(0, len(views), step := full.runtime.batch_size)
+    small, expected = copy.copy(full), _answers(full, views)
+    for width in _FLOAT_WIDTHS if is_dynamic else _FLOAT_WIDTHS[:1]:
+        try:
+            with _quietly():
+                quantise_dynamic(folder, width) if is_dynamic else quantise_static(folder, pictures)
+            small.runtime = Runtime(folder / INT8_FILE)
+        except Exception as error:  # any timm network may come here, and float32 serves them all
+            yield Int8(reason=f"ONNX Runtime could not make int8 of it ({type(error).__name__})")
+            return
+        if is_dynamic and not small.runtime.is_light:
+            yield too_heavy
+            return
+        yield _verdict(expected, _answers(small, views), np.resize(to_refer, len(views)))
+
+
+class _Answers(NamedTuple):
+    rows: list[Prediction]
+    masks: list[NDArray[np.uint8]]  # packed into bits
+
+
+def _answers(model: Classifier, pictures: Sequence[Pixels]) -> _Answers:
+    answers, row = _Answers([], []), Prediction(case=Case(name=""))
+    starts = range(0, len(pictures), step := model.runtime.batch_size)
     for start in track(starts, "Checking int8", len(starts)):
-        batch = views[start : start + step]
-        for pair in zip(full.run(batch), small.run(batch), strict=True):
-            for rows, outputs in zip((before, after), pair, strict=True):
-                rows.append(postprocess(full, Prediction(case=Case(name="")), Verdict(), outputs))
-            if masks := [outputs.maps > 0 for outputs in pair if outputs.maps is not None]:
-                overlap += int(np.sum(masks[0] & masks[1]))
-                area += int(np.sum(masks))
-    result = compare_predictions(before, after, np.resize(to_refer, len(views)))
+        for outputs in model.run(pictures[start : start + step]):
+            answers.rows.append(postprocess(model, row, Verdict(), outputs))
+            answers.masks.append(np.packbits(False if outputs.maps is None else outputs.maps > 0))
+    return answers
+
+
+def _verdict(full: _Answers, small: _Answers, to_refer: Mask) -> Int8:
+    result, masks = compare_predictions(full.rows, small.rows, to_refer), (full.masks, small.masks)
+    overlap, area = (np.bitwise_count(bits).sum() for bits in (np.bitwise_and(*masks), masks))
     if result.used and 2 * overlap < MAP_AGREEMENT * area:
         return Int8(reason=f"{result.reason}, but other masks (Dice {2 * overlap / area:.2f})")
     return result
@@ -122,7 +144,7 @@ def _sets_a_threshold(row: Prediction) -> bool:
     )
 
 
-def quantise_dynamic(folder: Path) -> None:
+def quantise_dynamic(folder: Path, float_width: int = _FLOAT_WIDTHS[0]) -> None:
     """The matrix products, with each picture's own ranges.
 
     Here and below, weights get 7 bits, so that no sum saturates on a CPU without VNNI.
@@ -143,7 +165,7 @@ def quantise_dynamic(folder: Path) -> None:
             folder / INT8_FILE,
             op_types_to_quantize=["MatMul"],
             nodes_to_quantize=[
-                node.name for node in products if min(shapes.get(node.input[1], [0])) > _NARROW
+                node.name for node in products if min(shapes.get(node.input[1], [0])) > float_width
             ],
             per_channel=True,
             reduce_range=True,
