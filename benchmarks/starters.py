@@ -14,7 +14,7 @@ from pathlib import Path
 import retifuse
 
 FIGURES = """missed_share cleared_share normal_cleared_share accuracy quadratic_kappa referable_auc
-auc""".split()
+auc macro_auc""".split()
 
 
 def show(source, **figures):
