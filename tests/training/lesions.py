@@ -33,7 +33,7 @@ val = 0.2
 test = 0.2
 
 [training]
-epochs = 20
+epochs = 26
 batch_size = 8
 learning_rate = 0.005
 flips = ["horizontal", "vertical"]
