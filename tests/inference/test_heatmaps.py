@@ -12,6 +12,7 @@ from PIL import Image
 import retifuse
 from retifuse.images.preprocess import Preprocessing, prepare_picture
 from retifuse.inference import predictor
+from retifuse.inference.lesions import outlined
 from retifuse.inference.overlays import explain
 from retifuse.models.runtime import Runtime
 from retifuse.presets import OCT_CLASSES, binary_task
@@ -187,3 +188,10 @@ def test_a_later_job_replaces_no_picture_of_another_image(lesion_model, tmp_path
     assert set(second) <= after.keys() - before.keys()
     assert (job(2), job(1)) == ((second, after), (first, after))
     Image.open(second[0]).verify()
+
+
+def test_the_dark_edge_of_the_legend_shows_no_second_digit():
+    grey, name = np.full((224, 224, 3), 128, np.uint8), "hard_exudates"
+    red, green, _ = cv2.split(outlined(grey, {name: np.zeros((224, 224), np.uint8)}, {name: 7}))
+    last_dark, last_coloured = (np.nonzero(ink)[1].max() for ink in (green < 100, green > red))
+    assert last_dark <= last_coloured + 2

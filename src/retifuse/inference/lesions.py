@@ -33,10 +33,12 @@ def outlined(picture: Pixels, maps: Mapping[str, Pixels], counts: Mapping[str, i
         regions = (values > 127).view(np.uint8)
         cv2.drawContours(regions, _outlines(regions), -1, (1,), 2 * margin)  # a quick dilation
         cv2.drawContours(canvas, _outlines(regions), -1, colour, thickness, cv2.LINE_AA)
-        text, place = f"{name.replace('_', ' ')}: {counts[name]}", (line // 3, line * (at + 1))
-        for ink, width in (((0, 0, 0), thickness + 2), (colour, thickness)):
+        text = f"{name.replace('_', ' ')}: {counts[name]}"
+        # Bolder text is also wider, so the dark edge is the same text, shifted.
+        for ink, shift in (((0, 0, 0), -1), ((0, 0, 0), 1), (colour, 0)):
+            place = (line // 3 + shift, line * (at + 1) + shift)
             cv2.putText(
-                canvas, text, place, cv2.FONT_HERSHEY_SIMPLEX, scale, ink, width, cv2.LINE_AA
+                canvas, text, place, cv2.FONT_HERSHEY_SIMPLEX, scale, ink, thickness, cv2.LINE_AA
             )
     return canvas
 
