@@ -19,7 +19,6 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from sklearn.metrics import accuracy_score, cohen_kappa_score
 
 import retifuse
 from retifuse.datasets.loader import load_dataset
@@ -30,11 +29,11 @@ HERE = Path(__file__).parent
 RETIFUSE = [sys.executable, "-m", "retifuse"]
 # Each prints its images per second, after loading and a first answer.
 OURS = """
-import sys, time, retifuse
-model, paths = retifuse.load(sys.argv[1]), sys.argv[2:]
+import json, sys, time, retifuse
+model, folders, paths = retifuse.load(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:]
 model.predict(paths[0])
 start = time.perf_counter()
-assert all(row.label for row in model.predict(paths))
+assert all(row.label for row in model.predict(paths, **folders))
 print(len(paths) / (time.perf_counter() - start))
 """
 TIMM = f"""
@@ -69,7 +68,7 @@ def starters(options, _):
     photos = 8 * sorted(options.data.glob("fundus-originals/IDRiD*"))
     for name, paper, paths in (("oct", "conv_vit", scans), ("fundus", "fundus_concat", photos)):
         manifest = retifuse.info(name)
-        ours, _, memory = run(sys.executable, "-c", OURS, name, *paths)
+        ours, _, memory = run(sys.executable, "-c", OURS, name, "{}", *paths)
         size = list(manifest.preprocessing.shape[1::-1])
         theirs, _, their_memory = run(sys.executable, "-c", TIMM, *manifest.streams, size, *paths)
         figures = {"per_second": float(ours), "mb": memory, "timm": float(theirs)}
@@ -103,14 +102,11 @@ def overlays(options, scratch):
         ("oct", scans, ["heatmaps"]),
         ("fundus", photos, ["heatmaps", "lesions"]),
     ):
-        (model := retifuse.load(name)).predict(paths[0])
-        seconds = []
-        for folders in ({}, *({kind: scratch} for kind in kinds)):
-            start = time.perf_counter()
-            model.predict(paths, **folders)
-            seconds.append(time.perf_counter() - start)
-        ratios = np.divide(seconds[1:], seconds[0])
-        show(f"overlays of {name}", **dict(zip(kinds, ratios, strict=True)))
+        plain, *rates = (
+            float(run(sys.executable, "-c", OURS, name, json.dumps(folders), *paths)[0])
+            for folders in ({}, *({kind: str(scratch)} for kind in kinds))
+        )
+        show(f"overlays of {name}", **dict(zip(kinds, plain / np.array(rates), strict=True)))
 
 
 def oct_recipe(options, scratch):
@@ -130,6 +126,9 @@ def fundus_recipe(options, scratch):
 
 def against_plain(recipe, table, scratch, *settings):
     """The time and the validation scores of a plain fine-tune, and of `retifuse train`."""
+    # Imported late, because a child's peak memory is never below its parent's.
+    from sklearn.metrics import accuracy_score, cohen_kappa_score
+
     plain = [HERE / "plain_timm.py", table, "-o", scratch, "--score", f"{table}:val", *settings]
     trainings = {
         "plain": ([sys.executable, *plain], scratch / f"{table.parent.name}-val.csv"),
