@@ -43,41 +43,21 @@ def small_sets(data, corpus, work, start):
 
 
 def all_tasks(data, corpus, work, start):
-    overrides = {
-        "training.epochs": 2,
-        "training.images_per_epoch": 12_000,
-        "training.small_first": 0.78,
-        "training.warmup": 0.04,
-        "training.source_weights": SOURCE_WEIGHTS,
-        "trust.missed_share": 0.03,  # so that 5 % may hold at other clinics
-    }
-    return retifuse.train(
-        sets(data, corpus, work),
-        work / "fundus-tasks",
-        recipe="fundus",
-        start_from=start,
-        overrides=overrides,
-    )
+    schedule = {"epochs": 2, "images_per_epoch": 12_000, "small_first": 0.78, "warmup": 0.04}
+    return _train(sets(data, corpus, work), work / "fundus-tasks", start, **schedule)
 
 
 def full_size(data, corpus, work, start):
     """Every picture at 512 px, which microaneurysms need."""
-    overrides = {
-        "training.epochs": 1,
-        "training.images_per_epoch": 18_400,
-        "training.small_first": 0,
-        "training.warmup": 0.03,
-        "training.mask_share": 0.12,
-        "training.source_weights": SOURCE_WEIGHTS,
-        "trust.missed_share": 0.03,
-    }
-    return retifuse.train(
-        sets(data, corpus, work),
-        work / "fundus-512",
-        recipe="fundus",
-        start_from=start,
-        overrides=overrides,
-    )
+    schedule = {"epochs": 1, "images_per_epoch": 18_400, "small_first": 0, "warmup": 0.03}
+    return _train(sets(data, corpus, work), work / "fundus-512", start, mask_share=0.12, **schedule)
+
+
+def _train(tables, output, start, **training):
+    overrides = {f"training.{key}": value for key, value in training.items()}
+    overrides["training.source_weights"] = SOURCE_WEIGHTS
+    overrides["trust.missed_share"] = 0.03  # so that 5 % may hold at other clinics
+    return retifuse.train(tables, output, recipe="fundus", start_from=start, overrides=overrides)
 
 
 def sets(data, corpus, work):

@@ -56,6 +56,10 @@ class Retina:
     def bump(self, centre: float, reach: float) -> np.ndarray:
         return np.asarray(np.exp(-0.5 * self.across(centre, reach) ** 2))
 
+    def bridged_surface(self, span: int, sigma: float) -> np.ndarray:
+        """A smooth line along the surface, which bridges any pit under `span` columns wide."""
+        return np.asarray(gaussian_filter1d(minimum_filter1d(self.surface, span), sigma))
+
     def moved(self, shifts: np.ndarray) -> Self:
         """Each pixel takes the level that lies `shifts` rows below it."""
         places = np.broadcast_arrays(np.arange(len(self.rpe)), self.rows + shifts)
@@ -124,7 +128,7 @@ def edge_of_the_pit(scan: Pixels, random: Generator) -> Pixels:
     """The pit is shallow, as it also is under a membrane."""
     retina = Retina.of(scan)
     width = len(retina.rpe)
-    level = gaussian_filter1d(minimum_filter1d(retina.surface, width // 6), width / 30)
+    level = retina.bridged_surface(width // 6, width / 30)
     filling = (retina.surface - level).clip(0) * retina.bump(retina.fovea, 0.08)
     return retina.with_surface(retina.surface - random.uniform(0.2, 0.7) * filling).pixels()
 
@@ -159,7 +163,7 @@ def with_hyaloid(scan: Pixels, random: Generator) -> Pixels:
     """The back of the vitreous: a faint line above the retina, which is no disease."""
     retina = Retina.of(scan)
     width = len(retina.rpe)
-    level = gaussian_filter1d(minimum_filter1d(retina.surface, width // 8), width / 25)
+    level = retina.bridged_surface(width // 8, width / 25)
     attachment = random.uniform(0, 1.3) * retina.bump(retina.fovea, random.uniform(0.05, 0.2))
     gap = random.uniform(0.1, 0.7) * retina.unit * (1 + 0.3 * _ripple(random, width, width / 8))
     line = level - gap * (1 - attachment).clip(0)
@@ -249,7 +253,7 @@ def _membrane(retina: Retina, random: Generator) -> Retina:
     width, unit = len(retina.rpe), retina.unit
     centre, reach = random.normal(retina.fovea, 0.05), random.uniform(0.1, 0.3)
     extent = np.exp(-(retina.across(centre, 1.3 * reach) ** 4))
-    taut = gaussian_filter1d(minimum_filter1d(retina.surface, width // 8), width / 30)
+    taut = retina.bridged_surface(width // 8, width / 30)
     swelling = random.uniform(0, 0.5) * unit * retina.bump(centre, 0.6 * reach)
     line = retina.surface + (taut - retina.surface) * extent - swelling
     pit = (retina.surface - swelling - line).clip(0) * random.uniform(-0.7, 0.8)
