@@ -72,7 +72,7 @@ def test_a_series_that_is_cut_short_is_not_cleared(mapping_model, tmp_path, kept
     model, paths = retifuse.load(mapping_model), write_series(tmp_path, HEALTHY, **header)
     assert model.predict(tmp_path)[-1].action == "clear"
     summary = model.predict(paths[kept])[-1]
-    assert (summary.action, note in summary.reason) == ("review", True)
+    assert (summary.action, summary.status, note in summary.reason) == ("review", "uncertain", True)
     assert retifuse.sum_up([summary], "eye")[0].action == "review"
 
 

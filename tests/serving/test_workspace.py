@@ -27,6 +27,7 @@ from retifuse.inference.predictor import Predictor
 from retifuse.serving import server
 from retifuse.serving.station import downloads, presentation
 from retifuse.serving.station.cases import Reading
+from retifuse.serving.station.records import Records
 from retifuse.serving.station.workspace import DATABASE_FILE, Filter, Workspace
 
 MODEL = SimpleNamespace(name="stub", modality="fundus", tasks=(stub_models.DR,))
@@ -276,8 +277,8 @@ def test_a_page_of_the_worklist_loads_only_its_own_cases(station, monkeypatch):
     for number in range(20):
         (source := station.folder.with_name("source")).write_text(str(number))
         workspace.add(source, [replace(answer, case=Case(name="a", patient=str(number // 2)))])
-    decoded, decode = [], workspace._from_json
-    monkeypatch.setattr(workspace, "_from_json", lambda *a: decoded.append(1) or decode(*a))
+    decoded, decode = [], Records.from_json
+    monkeypatch.setattr(Records, "from_json", lambda *a: decoded.append(1) or decode(*a))
     pages = [station.worklist(page=page) for page in range(4)]
     assert [one["id"] for page in pages for one in page["patients"]] == ["", *"0123456789"]
     assert (pages[0]["pages"], len(decoded)) == (4, 21)

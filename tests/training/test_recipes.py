@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import retifuse
 from retifuse import RetifuseError
 from retifuse.images.preprocess import preprocess
+from retifuse.models.folder import read_manifest, write_manifest
 from retifuse.models.runtime import Runtime
 from retifuse.networks.heads import ClassificationHead
 from retifuse.presets import DR_GRADES, task_for
@@ -141,6 +142,16 @@ def test_going_on_from_a_starter_leaves_the_sampling_of_its_data_behind(name):
     training = BaseModel(name).recipe({}).training
     assert (training.images_per_epoch, training.source_weights) == (None, {})
     assert training == load_recipe(name).training
+
+
+def test_going_on_from_a_run_keeps_its_own_training_settings(oct_run, tmp_path):
+    folder = shutil.copytree(oct_run / "model", tmp_path / "model")
+    manifest = read_manifest(folder)
+    manifest.provenance.recipe["name"] = "oct"
+    manifest.provenance.recipe["training"] |= {"images_per_epoch": 64, "learning_rate": 0.0123}
+    write_manifest(folder, manifest)
+    training = BaseModel(folder).recipe({}).training
+    assert (training.images_per_epoch, training.learning_rate) == (None, 0.0123)
 
 
 def test_a_class_that_was_left_out_is_uncertain(oct_data, tiny_recipe, tmp_path):

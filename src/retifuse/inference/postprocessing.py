@@ -29,6 +29,15 @@ def decide_action(findings: Iterable[Action | None], *, is_in_doubt: bool) -> Ac
     return "clear" if parts <= {"clear", None} and not is_in_doubt else "review"
 
 
+def with_doubt(row: Prediction, doubt: str) -> Prediction:
+    """Return the row as it stands if `doubt` forbids clearing it."""
+    if row.action != "clear":
+        return row
+    action = decide_action([row.action], is_in_doubt=True)
+    reason = "; ".join(filter(None, [row.reason, doubt]))
+    return replace(row, action=action, status="uncertain", reason=reason)
+
+
 def needs_network(model: Classifier, verdict: Verdict) -> bool:
     """Return whether to run the network. One that finds lesions also gets ungradable retinas."""
     return not verdict.rejection or (verdict.is_retina and model.segmentation is not None)

@@ -78,8 +78,7 @@ class Predictor:
         waiting: list[_File] = []
         for file in map_in_order(lambda pair: self._read_and_prepare(*pair), inputs):
             waiting.append(file)
-            size = max((one.runtime.batch_size for one in list(self._loaded.values())), default=1)
-            if sum(len(series) for file in waiting for series in file) >= size:
+            if _is_ready(waiting):
                 yield from _complete(waiting)
                 waiting = []
         yield from _complete(waiting)
@@ -162,6 +161,13 @@ def _start(model: Classifier, row: Prediction, scan: Scan, frame: Pixels) -> Pic
     # A grey picture that is no B-scan may as well be a photograph that came out black.
     modality = scan.modality or ("fundus" if model.modality == "fundus" else None)
     return Picture(replace(postprocess(model, row, verdict, None), modality=modality))
+
+
+def _is_ready(files: list[_File]) -> bool:
+    """Whether no picture waits for its network, or there are enough pictures for a batch."""
+    pictures = [picture for file in files for series in file for picture in series]
+    sizes = [one.model.runtime.batch_size for one in pictures if one.model and not one.outputs]
+    return len(pictures) >= max(sizes, default=0)
 
 
 def _complete(files: list[_File]) -> Iterator[list[Picture]]:

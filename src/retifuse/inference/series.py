@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
+from retifuse.inference.postprocessing import with_doubt
 from retifuse.inference.predictions import Prediction
 from retifuse.inference.volumes import summarise_volume
 
@@ -89,7 +90,5 @@ def _joined(group: _Group[T]) -> Iterator[tuple[T, list[Prediction]]]:
 def _unjoined(rows: list[Prediction]) -> list[Prediction]:
     """Do not clear a single B-scan whose header says that it is one of several."""
     (row,) = rows
-    if row.series_length <= 1 or row.action != "clear":
-        return rows
     note = f"this is only 1 of {row.series_length} slices; an incomplete volume is not cleared"
-    return [replace(row, action="review", reason="; ".join(filter(None, [row.reason, note])))]
+    return [with_doubt(row, note)] if row.series_length > 1 else rows

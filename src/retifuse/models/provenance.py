@@ -65,12 +65,8 @@ class TrainingProvenance:
     def look_up(self, images: ImageHashes, patients: Sequence[str]) -> tuple[Overlaps, Overlaps]:
         """Return the overlaps with the training images, and with validation or calibration."""
         ids = np.array(patients, str)
-        found = []
-        for trained in (True, False):
-            part = self.further.part(trained=trained)
-            same = part.contains(images)
-            # A starter's record has no patient ids, so those of the matching images are used.
-            found.append(Overlaps(same, _among(ids, np.r_[part.patients, ids[same]])))
+        parts = (self.further.part(trained=trained) for trained in (True, False))
+        found = [overlaps_with(part, images, patients) for part in parts]
         if split_record := self.split_record:
             copies = copy_groups(ImageHashes.joined([images, split_record.hashes]))
             of_images, of_run = np.split(copies, [len(ids)])
@@ -81,6 +77,12 @@ class TrainingProvenance:
                     np.isin(of_images, of_run[rows]), _among(ids, split_record.patients[rows])
                 )
         return found[0], found[1]
+
+
+def overlaps_with(seen: SeenImages, images: ImageHashes, patients: Sequence[str]) -> Overlaps:
+    ids, same = np.array(patients, str), seen.contains(images)
+    # A starter's record has no patient ids, so those of the matching images are used.
+    return Overlaps(same, _among(ids, np.r_[seen.patients, ids[same]]))
 
 
 def _among(patients: NDArray[np.str_], known: NDArray[np.str_]) -> Mask:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from retifuse.inference.postprocessing import with_doubt
 from retifuse.inference.predictions import Prediction
 from retifuse.inference.series import join_series
 
@@ -20,7 +21,4 @@ def join_files(files: Mapping[str, Prediction], *, is_complete: bool) -> Iterato
     positions = {row.position for row in rows}
     for _, own in join_series((None, [row]) for row in rows):
         is_whole = is_complete and {row.position for row in own} == positions
-        if own[-1].action == "clear" and not is_whole:
-            reason = "; ".join(filter(None, [own[-1].reason, _INCOMPLETE]))
-            own[-1] = replace(own[-1], action="review", status="uncertain", reason=reason)
-        yield own
+        yield own if is_whole else [*own[:-1], with_doubt(own[-1], _INCOMPLETE)]

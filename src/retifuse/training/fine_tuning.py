@@ -9,14 +9,20 @@ from torch import Tensor
 
 from retifuse.errors import RetifuseError, readable
 from retifuse.files import StrPath, file_digest
-from retifuse.models.folder import COPY_AGAIN, WEIGHTS_FILE, find_model_folder, info
+from retifuse.models.folder import (
+    COPY_AGAIN,
+    STARTERS_FOLDER,
+    WEIGHTS_FILE,
+    find_model_folder,
+    info,
+)
 from retifuse.models.migrations import migrate_weights
 from retifuse.models.provenance import TrainingProvenance
 from retifuse.networks.network import Network
 from retifuse.networks.streams import Stream
 from retifuse.presets import match_class
 from retifuse.tasks import Task, classification_tasks, name_key, segmentation_task
-from retifuse.training.recipe import BUILT_IN, Recipe, load_recipe, make_recipe
+from retifuse.training.recipe import Recipe, load_recipe, make_recipe
 from retifuse.training.stages import build_network
 
 _SHARED = ("streams.", "fusion.", "trunk.")
@@ -33,13 +39,12 @@ class BaseModel:
         self.seen = TrainingProvenance.of(self._weights.parent).all_images()
 
     def recipe(self, overrides: Mapping[str, object]) -> Recipe:
-        """Its own, but without folds or labels by eye, and the new data may lack some tasks."""
+        """The model's recipe, without the settings that belong to its own data."""
         stored = Recipe(**self.manifest.provenance.recipe).exported.as_dict()
         stored["tasks"] = [task | {"optional": True} for task in stored["tasks"]]
         stored["split"] |= {"folds": None, "fold_column": None}
         stored["training"] |= {"label_unit": "image"}
-        if "images_per_epoch" in stored["training"] and stored["name"] in BUILT_IN:
-            # Its schedule was made for its own data, as a starter's is.
+        if self._is_starter():  # its schedule is only that of its last stage
             stored["training"] = load_recipe(stored["name"]).as_dict()["training"]
         for key in ("images_per_epoch", "source_weights"):
             stored["training"].pop(key, None)
@@ -47,6 +52,11 @@ class BaseModel:
 
     def digest(self) -> str:
         return file_digest(self._weights)
+
+    def _is_starter(self) -> bool:
+        """Also true of a calibrated copy of a starter."""
+        packaged = STARTERS_FOLDER / self.manifest.preprocessing.modality / WEIGHTS_FILE
+        return self.digest() == file_digest(packaged)
 
     def network(self, recipe: Recipe, tasks: Sequence[Task]) -> Network:
         """Tasks and classes that the model knows keep their weights; new ones start at random."""

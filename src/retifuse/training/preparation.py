@@ -23,7 +23,7 @@ from retifuse.images.masks import read_mask
 from retifuse.images.preprocess import Preprocessing, check_modality, prepare_picture
 from retifuse.images.scan import Scan, patient_key
 from retifuse.models.input_check import SHAPES, thumbnail
-from retifuse.models.provenance import TrainingProvenance
+from retifuse.models.provenance import overlaps_with
 from retifuse.networks.heads import NO_LABEL
 from retifuse.progress import log
 from retifuse.spreadsheets import write_table
@@ -133,7 +133,8 @@ def describe_split(run: Run, prepared: Prepared, recipe: Recipe) -> list[str]:
     conflicts = sum(finding["kind"] == "label_conflict" for finding in run.findings())
     unknown = int(np.sum(record.patients == ""))
     earlier = SeenImages.load(run.earlier) if run.earlier.exists() else SeenImages()
-    stale = np.sum(_learnt(earlier, record.hashes, record.patients.tolist(), recipe) & is_scored)
+    is_known = _trained_base_model(earlier, record.hashes, record.patients.tolist(), recipe)
+    stale = np.sum(is_known & is_scored)
     notes = {
         f"{stale} validation images, or their patients, trained the model that this run goes on "
         "from, so its figures and thresholds are too good. Add new images.": stale,
@@ -160,9 +161,11 @@ def describe_split(run: Run, prepared: Prepared, recipe: Recipe) -> list[str]:
     return applying
 
 
-def _learnt(seen: SeenImages, images: ImageHashes, patients: Sequence[str], recipe: Recipe) -> Mask:
+def _trained_base_model(
+    seen: SeenImages, images: ImageHashes, patients: Sequence[str], recipe: Recipe
+) -> Mask:
     """Which of the images trained the base model, or are of a patient who did."""
-    trained, _ = TrainingProvenance(further=seen).look_up(images, patients)
+    trained = overlaps_with(seen.part(trained=True), images, patients)
     return trained.image | trained.patient if recipe.split.by == "patient" else trained.image
 
 
@@ -271,7 +274,7 @@ def _audit_and_split(
     frames: Mapping[int, list[int]],
 ) -> None:
     cases, copies, read = index.cases, copy_groups(index.hashes), index.readable
-    pinned = _learnt(seen, index.hashes, index.patients, recipe) if seen else None
+    pinned = _trained_base_model(seen, index.hashes, index.patients, recipe) if seen else None
     splits, folds = np.full(len(cases), UNREADABLE), None
     if len(read):
         usable = [cases[at] for at in read]

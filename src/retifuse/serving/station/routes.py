@@ -18,9 +18,9 @@ from retifuse.serving.station import downloads, presentation
 from retifuse.serving.station.cases import Reading, StoredCase
 from retifuse.serving.station.pictures import Pictures
 from retifuse.serving.station.presentation import Json
+from retifuse.serving.station.records import NoSuchCaseError
 from retifuse.serving.station.workspace import (
     Filter,
-    NoSuchCaseError,
     ReadingConflictError,
     Workspace,
     WorkspaceError,
