@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from check_network import CheckNetwork, Features, QualityHead
 from compact import halve
+from landmarks import brightness_at, macula_place
 from sklearn.linear_model import LogisticRegression
 from spoiling import SPOILERS
 from strangers import stranger
@@ -35,6 +36,9 @@ CAUTION = {"oct": 1.8, "fundus": 1.1}
 UNKNOWN = (np.nan, np.nan)
 # Whether a picture is poor, and whether it is ungradable. DeepDRiD's "poor" is often gradable.
 TARGETS = {"good": (0, 0), "usable": (0.4, 0), "reject": (1, 0.8), "poor": (np.nan, 0.1)}
+TARGETS |= {"shadowed": (1, 0.05)}
+# As shares of the retina's brightness: a macula that cannot be read, and one that surely can.
+_DARK_MACULA, _LIT_MACULA = 0.35, 0.45
 _UNCLEAR_MEDIA = ("cataract", "quality", "dust", "opacity", "offset", "invisible")
 
 
@@ -92,13 +96,23 @@ def another_scanner(scan, random):
     return cv2.convertScaleAbs(scan, alpha=random.uniform(0.6, 1.3), beta=random.uniform(0, 25))
 
 
+def judged_with_macula(photo, quality):
+    """Graders call a photograph of the disc good even if its macula lies in shadow."""
+    brightness = brightness_at(photo, macula_place(photo))
+    if brightness >= _LIT_MACULA or quality == "reject":
+        return quality
+    return "shadowed" if brightness < _DARK_MACULA else "poor"
+
+
 def examples(pictures, modality, random):
     """Each picture as other devices would show it; each good one also spoiled in two ways."""
     vary = another_camera if modality == "fundus" else another_scanner
     for picture, quality in pictures:
         with suppress(RejectedImageError):
-            picture = crop_to_retina(picture) if modality == "fundus" else picture
-            for _ in range(4 if quality in ("usable", "reject") else 2):
+            if modality == "fundus":
+                picture = crop_to_retina(picture)
+                quality = judged_with_macula(picture, quality)
+            for _ in range(4 if quality in ("usable", "shadowed", "reject") else 2):
                 yield vary(picture, random), TARGETS.get(quality, UNKNOWN)
             for spoil in random.choice(SPOILERS[modality], 2 * (quality == "good")):
                 worse = spoil(vary(picture, random), strength := random.random(), random)

@@ -5,6 +5,7 @@ Each function takes a picture, a strength from 0 (poor) to 1 (ungradable), and a
 
 import cv2
 import numpy as np
+from landmarks import disc_place, macula_place
 
 from retifuse.images.degrade import compressed, noisier
 from retifuse.images.pixels import resize
@@ -90,19 +91,15 @@ def corner_only(photo, strength, random):
 
 def dark_macula(photo, strength, random):
     """The shadow of a small pupil."""
-    (down, across), (row, column) = _grid(photo), random.uniform(-0.12, 0.12, 2).tolist()
-    radius = _between(strength, 0.35, 0.7)
-    cover = np.exp(-((np.hypot(down - row, across - column) / radius) ** 4))
-    return _bytes(photo * (1 - cover * random.uniform(0.8, 0.97)))
+    (down, across), (row, shift) = _grid(photo), random.uniform(-0.1, 0.1, 2).tolist()
+    distance = np.hypot(down - row, across - float(macula_place(photo)) - shift)
+    cover = np.exp(-((distance / _between(strength, 0.38, 0.7)) ** random.uniform(2.5, 4)))
+    return _bytes(photo * (1 - cover * random.uniform(0.75, 0.97)))
 
 
 def no_disc(photo, strength, random):
     """A field beside the posterior pole: the half without the brightest spot, and its mirror."""
-    green = cv2.resize(photo[..., 1], (32, 32), interpolation=cv2.INTER_AREA).astype("f4")
-    lit = (green > 0.3 * np.median(green)).astype("f4")
-    detail = cv2.blur(green, (3, 3)) - cv2.blur(green, (9, 9)) / (cv2.blur(lit, (9, 9)) + 0.01)
-    is_left = detail[10:22, 1:31].max(axis=0).argmax() < 15
-    share = random.uniform(0.36, 0.48)
+    is_left, share = disc_place(photo) < 0, random.uniform(0.36, 0.48)
     half = (photo[:, ::-1] if is_left else photo)[:, : round(share * photo.shape[1])]
     return resize(np.hstack([half, half[:, ::-1]]), *photo.shape[1::-1])
 
@@ -123,7 +120,7 @@ def shadowed(scan, strength, random):
 SPOILERS = {
     "fundus": (
         *(blurred, blurred, tiny, blocky, hazy, dark, glaring),
-        *(half_dark, half_dark, cut_off, corner_only, dark_macula, no_disc),
+        *(half_dark, half_dark, cut_off, corner_only, dark_macula, dark_macula, no_disc),
     ),
     "oct": (blurred, blurred, blurred, tiny, weak_signal, shadowed),
 }
