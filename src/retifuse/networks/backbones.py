@@ -18,7 +18,7 @@ Weights = Path | Mapping[str, Path] | None
 
 
 def create_backbone(spec: StreamSpec, size: tuple[int, int], weights: Weights) -> nn.Module:
-    """Weights that cannot be had are an error: a random start must be asked for."""
+    """Missing pretrained weights are an error. A random start must be asked for."""
     config = _default_config(spec.backbone)
     options: dict[str, Any] = {"num_classes": 0}
     if config.fixed_input_size:
@@ -45,7 +45,7 @@ def _from_the_hub(name: str, options: dict[str, Any]) -> nn.Module:
         return timm.create_model(name, pretrained=True, **options)
     except Exception as error:  # the hub client, the file system and timm each raise their own
         raise RetifuseError(
-            f"The weights of {name} could not be had from the hub: {cause_of(error)}\n"
+            f"The weights of {name} could not be downloaded from the hub: {cause_of(error)}\n"
             f"Download model.safetensors from huggingface.co/timm/{name}, save it as "
             f"DIR/{name}.safetensors, and pass --weights DIR. Or go on from a starter, which "
             "needs no download: --from oct, or --from fundus."

@@ -23,7 +23,7 @@ class ClassificationHead(nn.Linear):
         self.task = task
 
     def loss(self, logits: Tensor, labels: Tensor, ordinal_weight: float) -> Tensor:
-        """For each image; zero where it has `NO_LABEL`."""
+        """Return each image's loss. It is zero for an image with `NO_LABEL`."""
         loss = functional.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="none")
         if self.task.kind == "ordinal" and ordinal_weight:
             # The ranked probability score: a miss by three grades costs more than a miss by one.
@@ -36,7 +36,7 @@ class ClassificationHead(nn.Linear):
 class SegmentationHead(nn.Module):
     """A map of logits for each class, at half the input's size, from a CNN's finer feature maps.
 
-    The strongest cells of each map are its local evidence, which the other heads take too.
+    The highest values of each map are summarised as evidence for the classification heads.
     """
 
     evidence_width = 32
@@ -71,7 +71,7 @@ class SegmentationHead(nn.Module):
         return maps, self.summary(means / 4)
 
     def loss(self, maps: Tensor, masks: Tensor, is_assessed: Tensor) -> Tensor:
-        """For each image: cross-entropy, and the Dice loss of the classes that it shows.
+        """Return each image's cross-entropy, plus the Dice loss of the classes that it shows.
 
         Both are relative to the class's area, so that microaneurysms count as much as haemorrhages.
         """

@@ -14,7 +14,7 @@ def dense_layers(widths: Sequence[int], activation: Callable[[], nn.Module]) -> 
 
 
 class ChannelsLastGelu(nn.GELU):
-    """The same function. PyTorch's fast CPU kernel takes only contiguous tensors."""
+    """GELU for channels-last tensors. PyTorch's fast CPU kernel takes only contiguous ones."""
 
     def forward(self, values: Tensor) -> Tensor:
         if not self.training or values.ndim != 4 or values.is_contiguous():
@@ -41,7 +41,7 @@ class MapAttention(nn.Module):
 
 
 def attend(projected: Tensor, head_shape: tuple[int, int, int]) -> Tensor:
-    """From each token's queries, keys and values to what it gathers from the others."""
+    """Compute multi-head attention from each token's queries, keys and values."""
     heads = projected.unflatten(-1, head_shape).permute(2, 0, 3, 1, 4)  # type: ignore[no-untyped-call]
     attended = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2])
     return attended.transpose(1, 2).flatten(2)

@@ -21,7 +21,7 @@ class NetworkOutputs(NamedTuple):
 
 
 class Streams(nn.ModuleList):
-    """Every stream's features, side by side."""
+    """Concatenates the features of all streams."""
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.cat([stream(images) for stream in self], dim=1)

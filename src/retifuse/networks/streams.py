@@ -60,7 +60,7 @@ class Stream(nn.Module):
         return cast(Tensor, extract(self._normalised(images)))
 
     def with_pyramid(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Its features, and its feature maps at `PYRAMID_STRIDES`."""
+        """Return the pooled features, and the feature maps at `PYRAMID_STRIDES`."""
         last, maps = self.backbone.forward_intermediates(
             self._normalised(images), indices=self._pyramid_levels()
         )

@@ -1,4 +1,4 @@
-"""Preprocessed pictures as another device, operator or export would have given them."""
+"""Augmentation that imitates other devices, operators and file exports."""
 
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -32,7 +32,7 @@ def augmented(
     is_small: bool,
     random: Generator,
 ) -> tuple[Pixels, Pixels]:
-    """Drawn findings change `labels` in place."""
+    """Return the augmented picture and mask. A synthetic finding changes `labels` in place."""
     if is_small:
         height, width = (round(side * SMALL_SCALE) for side in picture.shape[:2])
         picture = np.atleast_3d(resize(picture, width, height))
@@ -57,7 +57,7 @@ def _with_drawn_findings(
     settings: TrainingSettings,
     random: Generator,
 ) -> Pixels:
-    """Only findings that the tasks have a class for."""
+    """Maybe paint a synthetic finding, if one of the tasks has a class for it."""
     classes, names = tasks[0].classes, [task.name for task in tasks]
     other_share = settings.drawn_other_disease * (OTHER_DISEASE in names[1:])
 
@@ -98,7 +98,7 @@ def _with_drawn_findings(
 
 
 def augment_photograph(photo: Pixels, mask: Pixels, random: Generator) -> tuple[Pixels, Pixels]:
-    """Any rotation, another field of view and frame, colour response and sharpness."""
+    """Vary the rotation, the field of view, the frame, the colours and the sharpness."""
     size, fill = photo.shape[1::-1], [NEUTRAL] * 3
     if random.random() < 0.3:
         photo = _with_dust(photo, random)
@@ -125,7 +125,7 @@ def augment_photograph(photo: Pixels, mask: Pixels, random: Generator) -> tuple[
 
 
 def _from_a_poor_file(photo: Pixels, random: Generator) -> Pixels:
-    """Small or heavily compressed before its lighting was corrected, which amplifies the blocks."""
+    """Imitate a small or heavily compressed file. Correcting the light amplifies its blocks."""
     height, width = photo.shape[:2]
     is_flat = cv2.inRange(photo, (NEUTRAL,) * 3, (NEUTRAL,) * 3)
     inside = 255 - cv2.morphologyEx(is_flat, cv2.MORPH_OPEN, np.ones((7, 7), np.uint8))
@@ -156,7 +156,7 @@ def _with_dust(photo: Pixels, random: Generator) -> Pixels:
 
 
 def augment_bscan(scan: Pixels, mask: Pixels, random: Generator) -> tuple[Pixels, Pixels]:
-    """Another width of field, scale, curve, grey scale and speckle; shadows and an optic disc."""
+    """Vary the field, scale, curve, grey levels and speckle, and add shadows and an optic disc."""
     height, width = scan.shape[:2]
     across, down = np.linspace(-1, 1, width), np.linspace(-1, 1, height)[:, np.newaxis]
     # A wider field shows more periphery, for which the scan's own edges are stretched out.
@@ -204,7 +204,7 @@ def _bump(places: np.ndarray, centre: float, reach: float) -> np.ndarray:
 
 
 def _as_another_export(picture: Pixels, random: Generator, *, noise: float) -> Pixels:
-    """Softer or sharper, noisier, and compressed."""
+    """Randomly blur or sharpen the picture, add noise, and compress it."""
     shape = picture.shape
     if random.random() < 0.5:
         soft = cv2.GaussianBlur(picture, (0, 0), random.uniform(0.5, 1.1))

@@ -26,7 +26,7 @@ def key_share(least: float, progress: float, data: TrainingData) -> float:
 def find_keys(
     data: TrainingData, rows: Indices, probabilities: Sequence[Floats], share: float
 ) -> Mask:
-    """By row and task. Under a normal label, the keys are the pictures that look least normal."""
+    """Mark the key pictures, by row and task. In a normal bag, they are the least normal ones."""
     assert data.bags
     bags, labels = data.bags.numbers[rows], data.targets[rows]
     own, normal = np.ones((2, *labels.shape))
@@ -42,7 +42,7 @@ def find_keys(
 
 
 def ranks_in_bags(bags: Indices, scores: Floats) -> Indices:
-    """From 0, for the highest score of each bag."""
+    """Return each score's rank in its bag. The highest score has rank 0."""
     order, ranks = np.lexsort((-scores, bags)), np.empty(len(bags), np.intp)
     ranks[order] = np.arange(len(bags)) - np.searchsorted(bags[order], bags[order])
     return ranks
@@ -51,7 +51,7 @@ def ranks_in_bags(bags: Indices, scores: Floats) -> Indices:
 def on_keys(
     data: TrainingData, draws: Indices, is_key: Mask, random: Generator
 ) -> tuple[TrainingData, Indices]:
-    """The data with each disease on its keys alone, and the draws moved to keys of their bags.
+    """Keep disease labels only on key pictures, and move the samples to their bags' keys.
 
     Half of the draws from healthy bags stay, so that all kinds of healthy picture are learnt.
     """

@@ -31,7 +31,7 @@ class Masks(NamedTuple):
     is_assessed: Mask  # by image and class
 
     def alike(self, row: int, among: Indices) -> Indices:
-        """The images that have masks of the same classes as `row`, each with its place."""
+        """Return the images with masks of the same classes as `row`, and their mask indices."""
         rows = among[(self.is_assessed[among] == self.is_assessed[row]).all(axis=1)]
         return np.column_stack([rows, self.places[rows]])
 
@@ -118,9 +118,9 @@ class Sampler:
         return np.asarray(np.maximum(counts, 0.5) / np.maximum(counts, 0.5).sum())
 
     def logit_offsets(self, task: int) -> Floats:
-        """By image and class: how far its source's draws differ from the true class shares.
+        """Return, by image and class, the log ratio of its source's sampled shares to the priors.
 
-        Added in training only, they leave the network nothing to gain from knowing the camera.
+        They are added in training only, so the network gains nothing by recognising the camera.
         """
         data, priors = self._data, self.priors(task, adjusted=True)
         offsets = np.zeros((len(data.labels), len(priors)))
@@ -153,7 +153,7 @@ def batch_loader(
 
 
 class _Batches(IterableDataset[Batch]):
-    """Made ahead on threads. Worker processes would need a main guard in each user's script."""
+    """Prefetches on threads. Worker processes would need a main guard in each user's script."""
 
     def __init__(self, make_batch: Callable[[int], Batch], steps: Iterable[int]) -> None:
         self._make_batch, self._steps = make_batch, steps

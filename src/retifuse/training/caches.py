@@ -36,7 +36,7 @@ def mapped_array(path: Path, dtype: DTypeLike, shape: tuple[int, ...]) -> Iterat
 
 
 def _reserve(path: Path) -> None:
-    """Writing to a mapped file on a disk that has since filled would end the process unheard."""
+    """Allocate the file now. On a full disk, writing to a mapped file kills the process."""
     if sys.platform == "linux":
         with path.open("rb+") as file:
             os.posix_fallocate(file.fileno(), 0, path.stat().st_size)

@@ -69,7 +69,7 @@ def broadcast_buffers(module: nn.Module) -> None:
 
 
 def own_part(rows: Indices) -> Indices:
-    """The parts neither overlap nor repeat a row to come out even."""
+    """Return this process's share of the rows. Each row goes to exactly one process."""
     return rows[rank() :: world_size()]
 
 

@@ -37,7 +37,7 @@ def check_ensemble_size(network: Network, recipe: Recipe) -> None:
 
 
 def write_ensemble(folder: Path, members: Sequence[Path], manifest: Manifest) -> None:
-    """The first member gives the embedding, its detector, and the weights to go on from."""
+    """The first member supplies the embedding, its detector, and the weights for fine-tuning."""
     model = merge_graphs([member / ONNX_FILE for member in members])
     onnx.save(model, folder / ONNX_FILE)
     for name in (WEIGHTS_FILE, CLASSES_FILE):
@@ -52,7 +52,7 @@ def write_ensemble(folder: Path, members: Sequence[Path], manifest: Manifest) ->
 
 
 def merge_graphs(paths: Sequence[Path]) -> onnx.ModelProto:
-    """Each output is the members' mean, but for the embedding.
+    """Each output is the members' mean, except the embedding.
 
     A value is named by a digest of what makes it, so a frozen stream is stored and run only once.
     """

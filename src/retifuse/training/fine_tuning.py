@@ -1,4 +1,4 @@
-"""Going on from a trained model, with the same tasks and classes or others."""
+"""Fine-tuning a trained model, with the same tasks and classes or with others."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

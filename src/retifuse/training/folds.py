@@ -105,7 +105,7 @@ def assign_folds(
 
 
 def in_one_pool(cases: Sequence[Case]) -> list[Case]:
-    """All but a given test split are for the folds."""
+    """Pool all cases for the folds, except those of a given test split."""
     return [case if case.split == "test" else replace(case, split="train") for case in cases]
 
 

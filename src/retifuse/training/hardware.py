@@ -72,9 +72,9 @@ def pick_precision(device: torch.device, network: Network, batch: Tensor) -> Pre
 
 
 def _bfloat16_pays(network: Network, batch: Tensor) -> bool:
-    """On a CPU it speeds some networks up and slows others down, so it is timed.
+    """Time both precisions, since bfloat16 is faster for only some networks on a CPU.
 
-    The verdict is kept: a close call must not fall differently when a seed is run again.
+    The result is cached, so that repeating a run with the same seed uses the same precision.
     """
     subject = f"{platform.node()} {torch.__version__} {batch.shape} {network}"
     name = hashlib.sha256(subject.encode()).hexdigest()[:32]

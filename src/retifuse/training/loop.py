@@ -53,7 +53,7 @@ class Stage:
 def infer(
     module: nn.Module, inputs: NDArray[Any], rows: Indices, batch_size: int, hardware: Hardware
 ) -> Iterator[tuple[Indices, Any]]:
-    """Each batch's rows, and what the module makes of them."""
+    """Yield each batch's rows with the module's outputs for them."""
     module.eval()
     for batch in split_into_batches(rows, batch_size) if len(rows) else ():
         with hardware.autocast():
@@ -97,7 +97,7 @@ class Trainer:
         self.saved_at = time.monotonic()
 
     def run(self) -> list[dict[str, Any]]:
-        """Train on from the checkpoint; leave the chosen weights in the network."""
+        """Train, resuming from any checkpoint, and leave the chosen weights in the network."""
         if self.checkpoint.exists():
             checkpoints.load_checkpoint(self.checkpoint, self.network, self.optimizer, self.scaler)
         epochs = self.settings.epochs
@@ -136,7 +136,7 @@ class Trainer:
                 self._save()
 
     def _epoch_data(self) -> tuple[TrainingData, Indices]:
-        """The labels to learn from, and the rows in the order in which they are shown."""
+        """Return this epoch's labels, and its rows in the order in which they are shown."""
         data, position, random = self.data, self.position, self._random()
         order = self.sampler.epoch_order(random)
         if not data.bags:
@@ -182,7 +182,7 @@ class Trainer:
         position.unlabelled += int(unlabelled)
 
     def _loss(self, outputs: NetworkOutputs, batch: Batch) -> Tensor:
-        """For each image, over all tasks."""
+        """Return each image's loss, summed over the tasks."""
         parts = zip(self.network.heads, outputs.logits, self.offsets, batch.labels.T, strict=True)
         losses = [
             cast(ClassificationHead, head).loss(
@@ -205,7 +205,7 @@ class Trainer:
         return torch.lerp(loss, torch.stack(gaps).sum(0), settings.teacher_share)
 
     def _logits(self, rows: Indices) -> list[Tensor]:
-        """For each task. The processes share the work, and all get the whole result."""
+        """Return each task's logits. The processes share the work, and each gets all of them."""
         distributed.broadcast_buffers(self.network)
         part, size = distributed.own_part(rows), self.settings.batch_size
         own = [
@@ -217,7 +217,7 @@ class Trainer:
         return [torch.cat(task)[order] for task in zip(*logits, strict=True)]
 
     def _validate(self) -> tuple[float, float]:
-        """The mean loss over the classification tasks, and the main task's accuracy."""
+        """Return the mean loss of the classification tasks, and the main task's accuracy."""
         rows = self.data.val
         by_task, labels = self._logits(rows), torch.from_numpy(self.data.labels[rows])
         if self.data.bags:
@@ -294,7 +294,7 @@ class Trainer:
 def _optimizer(
     network: Network, settings: TrainingSettings, *, has_masks: bool
 ) -> torch.optim.Optimizer:
-    """Also freezes the layers that are not to learn."""
+    """Freeze the layers that must not learn, and return the optimiser."""
     for layer in network.modules() if settings.freeze_depthwise else ():
         if isinstance(layer, nn.Conv2d) and 1 < layer.groups == layer.in_channels:
             layer.requires_grad_(False)

@@ -34,9 +34,9 @@ def managing_memory() -> Iterator[None]:
 
 @contextmanager
 def _reusing_freed_memory() -> Iterator[None]:
-    """glibc hands every large tensor back to the kernel, and each step then faults it in anew.
+    """Make glibc keep freed memory. Otherwise each step gets its tensors anew from the kernel.
 
-    Keeping them is faster but raises the peak, so small machines go without.
+    This is faster but raises the peak, so it is not done on machines with little memory.
     """
     if (
         sys.platform != "linux"

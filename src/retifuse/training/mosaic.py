@@ -33,7 +33,7 @@ def lesion_mosaic(
 
 
 def _point_in_a_lesion(mask: Pixels, random: Generator) -> Indices:
-    """Of a class chosen evenly among those in the mask. Any point, if the mask is empty."""
+    """Return a point of a random class in the mask, or any point if the mask is empty."""
     for kind in random.permutation(mask.shape[2]):
         if len(places := np.flatnonzero(mask[..., kind] > 0)):
             return np.array(divmod(random.choice(places), mask.shape[1]))

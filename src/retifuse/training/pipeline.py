@@ -93,7 +93,7 @@ def train(
 
 
 def _networks(experiment: Experiment) -> list[Network]:
-    """The recipe's, and then its student if it has one."""
+    """Return the recipe's network, followed by its student if it has one."""
     recipe, tasks, base = experiment.recipe, experiment.dataset.tasks, experiment.base
     weights = experiment.weights
     first = base.network(recipe, tasks) if base else build_network(recipe, tasks, weights)

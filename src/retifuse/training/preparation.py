@@ -58,7 +58,7 @@ class Prepared:
     folds: Folds | None
 
     def rows(self, is_chosen: Mask) -> Indices:
-        """Of the chosen cases."""
+        """Return the cache rows of the chosen cases."""
         return np.flatnonzero(is_chosen[self.cases])
 
     def class_counts(self, is_chosen: Mask) -> list[int]:
@@ -211,7 +211,7 @@ def fill_caches(
 def _store_volume(
     folder: Path, row: int, scans: list[Scan], settings: Preprocessing, has_mask: bool
 ) -> list[int]:
-    """In files of its own, as the caches' size is not yet known. Blank slices are left out."""
+    """Store its non-blank slices in separate files, as the caches' size is not yet known."""
     if len(scans) > 1 or settings.modality != "oct" or has_mask:
         raise RejectedImageError(
             "several scans or photographs share one label or mask; export each on its own"

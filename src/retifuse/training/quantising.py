@@ -136,7 +136,7 @@ def compare_predictions(
 
 
 def _sets_a_threshold(row: Prediction) -> bool:
-    """Calibration puts a threshold on one picture's very risk, which any rounding can cross."""
+    """Whether a threshold equals this picture's risk, so that any rounding can cross it."""
     return any(
         np.isclose(one.risk, [limits.clear, limits.referable], atol=0).any()
         for one in row.results.values()
@@ -145,7 +145,7 @@ def _sets_a_threshold(row: Prediction) -> bool:
 
 
 def quantise_dynamic(folder: Path, float_width: int = _FLOAT_WIDTHS[0]) -> None:
-    """The matrix products, with each picture's own ranges.
+    """Quantise the matrix products, with value ranges taken from each picture as it runs.
 
     Here and below, weights get 7 bits, so that no sum saturates on a CPU without VNNI.
     """
@@ -240,7 +240,7 @@ def _linear_block(
 
 
 def quantise_static(folder: Path, pictures: Pixels) -> None:
-    """The convolutions and what lies between them, with the ranges that these pictures give."""
+    """Quantise the convolutions and the layers between them, with these pictures' ranges."""
     model = onnx.load(folder / ONNX_FILE)
     makers = {output: node.op_type for node in model.graph.node for output in node.output}
     # Only a CNN's own additions; a transformer's carry values of too wide a range.
@@ -275,7 +275,7 @@ class _Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The quantiser gives its advice to the root logger, which would get a handler for good."""
+    """Silence the quantiser, which would otherwise add a permanent handler to the root logger."""
     logging.root.addHandler(handler := logging.NullHandler())
     try:
         yield

@@ -44,7 +44,7 @@ _CHECKPOINT = "checkpoint"
 
 @dataclass(frozen=True)
 class Run(PathLike[str]):
-    """Usable wherever a model's path is."""
+    """A training's folder. It can be passed wherever a model's path is expected."""
 
     folder: Path
 
@@ -86,7 +86,7 @@ class Run(PathLike[str]):
         )
 
     def metrics(self) -> dict[str, Any] | None:
-        """Of the validation images. Runs before format 4 have none."""
+        """The metrics of the validation images. Runs before format 4 have none."""
         with readable(path := self.folder / METRICS_FILE, "Restore it, or delete it."):
             return dict(json.loads(path.read_bytes())) if path.exists() else None
 
@@ -95,7 +95,7 @@ class Run(PathLike[str]):
             return list(json.loads(self.audit.read_bytes())["findings"])
 
     def check_is_ours(self, recipe: Recipe, data_digest: str) -> None:
-        """The folder must be new, empty, or hold this very run."""
+        """The folder must be new, empty, or hold this same run."""
         if not (self.folder / RUN_FILE).is_file():
             if self.folder.is_file() or any(map(_is_content, self.folder.glob("*"))):
                 raise RetifuseError(f"{self.folder} is in use and is no run. Choose another -o.")
@@ -124,7 +124,7 @@ class Run(PathLike[str]):
 
     @contextmanager
     def claimed(self, recipe: Recipe, data_digest: str) -> Iterator[None]:
-        """Hold the folder against other processes."""
+        """Lock the folder against other processes."""
         with claimed_folder(self.folder):
             self.check_is_ours(recipe, data_digest)
             if not (self.folder / RUN_FILE).exists():
@@ -158,7 +158,7 @@ class Run(PathLike[str]):
 
 
 def digest_data(cases: Sequence[Case]) -> str:
-    """Of contents, labels, patients and splits, in order; moving the data does not change it."""
+    """Hash the contents, labels, patients and splits. Moving the data does not change this."""
 
     def content(path: Path) -> str:
         try:

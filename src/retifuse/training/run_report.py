@@ -72,7 +72,7 @@ def split_sizes(prepared: Prepared) -> dict[str, Any]:
 
 
 def _kept_epoch(history: History, keep: str) -> int:
-    """Of the last stage."""
+    """Return the epoch of the last stage whose weights were kept."""
     own = [record for record in history if record["stage"] == history[-1]["stage"]]
     kept = min(own, key=lambda record: record["val_loss"]) if keep == "best" else own[-1]
     return int(kept["epoch"])

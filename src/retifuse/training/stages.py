@@ -80,7 +80,7 @@ def distil(
     folder: Path,
     title: str = "",
 ) -> History:
-    """The teacher predicts for the very pictures that the student sees, augmented as they are."""
+    """Train the student. The teacher sees the same augmented pictures as the student."""
     stage = Stage(
         number=len(recipe.streams) + 1,
         name=f"{title}student ({recipe.exported.streams[0].backbone})",

@@ -45,7 +45,7 @@ class Retina:
 
     @property
     def fovea(self) -> float:
-        """As a share of the width."""
+        """The fovea's column, as a share of the width."""
         closeness = self.bump(0.5, 0.25)
         return float(np.argmin((self.rpe - self.surface) / closeness)) / len(self.rpe)
 
@@ -78,7 +78,7 @@ class Retina:
         return replace(self, levels=self.levels + (level - self.levels) * soft)
 
     def fluid(self, random: Generator) -> np.ndarray:
-        """Levels like those of its own vitreous."""
+        """Grey levels for fluid, like those of this scan's vitreous."""
         vitreous = self.levels[: max(2, int(self.surface.min()) - 4)]
         return np.asarray(random.choice(vitreous.ravel(), self.levels.shape))
 

@@ -144,7 +144,7 @@ def _one_label_a_bag(
 
 
 def _summary(bag: Sequence[Prediction]) -> Prediction:
-    """As `predict` sums up a volume, and then an eye."""
+    """Summarise a bag in the way that `predict` summarises a volume, and then an eye."""
     by_file = defaultdict(list)
     for row in bag:
         by_file[row.file].append(row)
@@ -156,7 +156,7 @@ def _summary(bag: Sequence[Prediction]) -> Prediction:
 
 
 def _count_pixels(model: Classifier, data: TrainingData, row: int) -> PixelCounts:
-    """At the size of the network's maps."""
+    """Compare an image's predicted and true masks, at the size of the network's maps."""
     if not (data.masks and model.segmentation) or (place := data.masks.places[row]) == NO_LABEL:
         return {}
     (outputs,) = model.run([data.inputs[row]])
