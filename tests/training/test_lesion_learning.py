@@ -38,8 +38,8 @@ def test_each_tile_of_a_mosaic_has_a_lesion_and_its_own_mask(seed, side):
     data = masked_data(random := np.random.default_rng(seed), side)
     batch = training_batch(data, np.array([0, GRADED]), TrainingSettings(mosaics=1), 1, random)
     (mosaic, graded), masks = batch.inputs.numpy(), batch.masks.numpy()
-    assert np.array_equal(np.moveaxis(mosaic[..., 1:], -1, 0), 255 * masks[0])
-    assert masks[0].sum() == 16
+    assert np.array_equal(mosaic[..., 1:], masks[0])
+    assert masks[0].sum() == 16 * 255
     assert not np.isin(mosaic[..., 0], [ONE_MASK, VALIDATION]).any()
     assert np.array_equal(graded, data.inputs[GRADED])
 

@@ -85,6 +85,19 @@ def test_going_on_without_masks_keeps_the_lesion_head(lesion_run, shell, tmp_pat
     assert retifuse.load(tmp_path / "run").predict(photograph(600, 1))[0].counts["exudates"] > 0
 
 
+def test_a_student_learns_its_teachers_lesions_without_masks(lesion_run, tmp_path):
+    student = {"stream": {"backbone": "test_resnet", "pretrained": False}, "epochs": 40}
+    overrides = {"student": student | {"learning_rate": 0.005}}
+    table = graded_table(tmp_path / "data", 16 * [0, 1, 2])
+    run = retifuse.train(
+        table, tmp_path / "run", start_from=lesion_run, epochs=1, overrides=overrides
+    )
+    photo = photograph(600, 1)
+    found = retifuse.load(run).segment(photo, *photo.shape[1::-1])["exudates"] > 0.5
+    truth = exudate_mask(photo) > 0
+    assert 2 * np.sum(found & truth) / (found.sum() + truth.sum()) > 0.5
+
+
 def test_an_own_scale_gives_the_truth_and_action_of_each_patient(lesion_recipe, shell, tmp_path):
     table, run = graded_table(tmp_path / "data", 16 * [0, 1, 2, 3]), tmp_path / "run"
     options = ["--recipe", lesion_recipe, "--set", "tasks=[]", "--epochs", 15]

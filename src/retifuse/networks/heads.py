@@ -76,9 +76,13 @@ class SegmentationHead(nn.Module):
         Both are relative to the class's area, so that microaneurysms count as much as haemorrhages.
         """
         masks = functional.adaptive_max_pool2d(masks, (maps.shape[2], maps.shape[3]))
-        pixels = functional.binary_cross_entropy_with_logits(maps, masks, reduction="none")
         found, area = maps.sigmoid(), masks.sum((2, 3))
         dice = 2 * (found * masks).sum((2, 3)) / (found.sum((2, 3)) + area + 1)
-        entropy = pixels.mean((2, 3)) / (masks.mean((2, 3)) + _LEAST_AREA)
-        by_class = entropy + (1 - dice) * (area > 0)
+        by_class = map_cross_entropy(maps, masks) + (1 - dice) * (area > 0)
         return self.task.weight * (by_class * is_assessed).sum(1)
+
+
+def map_cross_entropy(maps: Tensor, masks: Tensor) -> Tensor:
+    """Return the cross-entropy by image and class, relative to the class's area in the mask."""
+    pixels = functional.binary_cross_entropy_with_logits(maps, masks, reduction="none")
+    return pixels.mean((2, 3)) / (masks.mean((2, 3)) + _LEAST_AREA)

@@ -1,7 +1,6 @@
-"""The training data, the sampler that orders an epoch, and the loader of augmented batches."""
+"""The training data, the sampler that orders an epoch, and augmented batches."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,11 +10,9 @@ import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
 
 from retifuse.arrays import Floats, Indices, Mask
 from retifuse.networks.heads import NO_LABEL
-from retifuse.parallel import map_in_order
 from retifuse.tasks import Task, classification_tasks, segmentation_task
 from retifuse.training.augment import augmented
 from retifuse.training.mosaic import lesion_mosaic
@@ -137,29 +134,13 @@ class Batch(NamedTuple):
     rows: Tensor
     inputs: Tensor
     labels: Tensor
-    masks: Tensor  # from 0 to 1, channels first; no channel without a segmentation task
+    masks: Tensor  # from 0 to 255, channels last; no channel without a segmentation task
     has_mask: Tensor  # by image and class
 
 
 def split_into_batches(rows: Indices, size: int, least: int = 2) -> list[Indices]:
     """Nearly equal batches of at most `size`, but never of one, which batch norm cannot take."""
     return np.array_split(rows, max(1, min(math.ceil(len(rows) / size), len(rows) // least)))
-
-
-def batch_loader(
-    make_batch: Callable[[int], Batch], steps: Iterable[int], device: torch.device
-) -> Iterable[Batch]:
-    return DataLoader(_Batches(make_batch, steps), None, pin_memory=device.type == "cuda")
-
-
-class _Batches(IterableDataset[Batch]):
-    """Prefetches on threads. Worker processes would need a main guard in each user's script."""
-
-    def __init__(self, make_batch: Callable[[int], Batch], steps: Iterable[int]) -> None:
-        self._make_batch, self._steps = make_batch, steps
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map_in_order(self._make_batch, self._steps, ahead=1)
 
 
 def training_batch(
@@ -184,8 +165,7 @@ def training_batch(
             for one in zip(inputs, masks, labels, strict=True)
         ]
         inputs, masks = (np.stack(part) for part in zip(*pairs, strict=True))
-    shares = np.moveaxis(masks, -1, 1) / np.float32(255)
-    return Batch(*map(torch.from_numpy, (rows, inputs, labels, shares, has_mask)))
+    return Batch(*map(torch.from_numpy, (rows, inputs, labels, masks, has_mask)))
 
 
 def _masks_of(

@@ -36,6 +36,13 @@ class Hardware:
             return torch.autocast("cpu", enabled=False)
         return torch.autocast(self.device.type, getattr(torch, self.precision))
 
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """Return the tensor in memory from which a GPU copies quickly."""
+        if self.device.type != "cuda":
+            return tensor
+        with torch.cuda.device(self.device):  # a new thread would use the first GPU
+            return tensor.pin_memory()
+
     def place(self, module: Module) -> Module:
         module.to(self.device)
         if self.device.type != "mps":  # whose backward pass mishandles channels-last weights

@@ -22,6 +22,7 @@ from retifuse.arrays import Indices, Mask
 from retifuse.errors import RetifuseError
 from retifuse.networks.heads import NO_LABEL, ClassificationHead
 from retifuse.networks.network import Network, NetworkOutputs
+from retifuse.parallel import map_in_order
 from retifuse.progress import ProgressBar, log
 from retifuse.training import checkpoints, distributed
 from retifuse.training.bags import find_keys, key_share, on_keys
@@ -29,11 +30,11 @@ from retifuse.training.batches import (
     Batch,
     Sampler,
     TrainingData,
-    batch_loader,
     split_into_batches,
     training_batch,
 )
 from retifuse.training.checkpoints import Position
+from retifuse.training.distillation import distillation_loss
 from retifuse.training.hardware import Hardware
 from retifuse.training.recipe import StudentSettings, TrainingSettings
 
@@ -81,7 +82,8 @@ class Trainer:
     ) -> None:
         self.stage, self.settings, self.hardware = stage, settings, hardware
         self.network, self.data = hardware.place(stage.network), stage.data
-        self.optimizer = _optimizer(self.network, settings, has_masks=bool(self.data.masks))
+        learns_maps = bool(self.data.masks or stage.teacher)
+        self.optimizer = _optimizer(self.network, settings, learns_maps=learns_maps)
         self.learner = distributed.synchronised(self.network)
         self.sampler = Sampler(self.data, settings)
         self.offsets = [
@@ -120,13 +122,13 @@ class Trainer:
 
         def make_batch(step: int) -> Batch:
             rows, random = distributed.own_part(batches[step]), self._random(step + 1)
-            return training_batch(data, rows, self.settings, self._progress(step), random)
+            batch = training_batch(data, rows, self.settings, self._progress(step), random)
+            return Batch(*map(self.hardware.pinned, batch))
 
         self.network.train()
         started = time.monotonic()
-        for batch in batch_loader(
-            make_batch, range(position.step, self.steps), self.hardware.device
-        ):
+        # On threads, as worker processes would need a main guard in each user's script.
+        for batch in map_in_order(make_batch, range(position.step, self.steps), ahead=1):
             self.train_step(batch, len(batches[position.step]))
             position.step += 1
             position.seconds += time.monotonic() - started
@@ -190,19 +192,17 @@ class Trainer:
             )
             for head, logits, offsets, labels in parts
         ]
-        if self.network.segmentation and outputs.maps is not None and batch.masks.shape[1]:
-            losses.append(self.network.segmentation.loss(outputs.maps, batch.masks, batch.has_mask))
+        if self.network.segmentation and outputs.maps is not None and batch.masks.numel():
+            masks = batch.masks.movedim(-1, 1) / 255
+            losses.append(self.network.segmentation.loss(outputs.maps, masks, batch.has_mask))
         loss = torch.stack(losses).sum(0)
         if not self.stage.teacher:
             return loss
         teacher, settings = self.stage.teacher
         with torch.no_grad():
-            taught = teacher.eval()(batch.inputs).logits
-        gaps = [
-            _distillation_loss(*pair, settings.temperature)
-            for pair in zip(outputs.logits, taught, strict=True)
-        ]
-        return torch.lerp(loss, torch.stack(gaps).sum(0), settings.teacher_share)
+            taught = teacher.eval()(batch.inputs)
+        gap = distillation_loss(outputs, taught, settings.temperature)
+        return torch.lerp(loss, gap, settings.teacher_share)
 
     def _logits(self, rows: Indices) -> list[Tensor]:
         """Return each task's logits. The processes share the work, and each gets all of them."""
@@ -292,13 +292,13 @@ class Trainer:
 
 
 def _optimizer(
-    network: Network, settings: TrainingSettings, *, has_masks: bool
+    network: Network, settings: TrainingSettings, *, learns_maps: bool
 ) -> torch.optim.Optimizer:
     """Freeze the layers that must not learn, and return the optimiser."""
     for layer in network.modules() if settings.freeze_depthwise else ():
         if isinstance(layer, nn.Conv2d) and 1 < layer.groups == layer.in_channels:
             layer.requires_grad_(False)
-    if network.segmentation and not has_masks:
+    if network.segmentation and not learns_maps:
         network.segmentation.requires_grad_(False)
     named = list(network.named_parameters())
     groups = [
@@ -310,8 +310,3 @@ def _optimizer(
     ]
     kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
     return kind(groups, weight_decay=settings.weight_decay, fused=True)
-
-
-def _distillation_loss(logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
-    own, wanted = (logits / temperature).log_softmax(1), (taught / temperature).softmax(1)
-    return temperature**2 * functional.kl_div(own, wanted, reduction="none").sum(1)
