@@ -1,6 +1,5 @@
 """Builds a starter's input check, from the training splits alone."""
 
-import csv
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
@@ -14,6 +13,7 @@ from landmarks import brightness_at, macula_place
 from sklearn.linear_model import LogisticRegression
 from spoiling import SPOILERS
 from strangers import stranger
+from tables import rows_of
 from torch import nn
 
 from retifuse.errors import RejectedImageError
@@ -42,11 +42,8 @@ _DARK_MACULA, _LIT_MACULA = 0.35, 0.45
 _UNCLEAR_MEDIA = ("cataract", "quality", "dust", "opacity", "offset", "invisible")
 
 
-def rows_of(folder, split="train"):
-    with (folder / "labels.csv").open(encoding="utf-8") as file:
-        return [
-            r | {"image": folder / r["image"]} for r in csv.DictReader(file) if r["split"] == split
-        ]
+def training_rows(folder):
+    return rows_of(folder, "train")
 
 
 def read(row):
@@ -55,12 +52,12 @@ def read(row):
 
 def photographs(data, corpus):
     """Each with its quality, where that is known. All of ODIR's worst diseases are among them."""
-    for row in (*rows_of(data / "aptos")[::4], *rows_of(corpus / "idrid")):
+    for row in (*training_rows(data / "aptos")[::4], *training_rows(corpus / "idrid")):
         yield read(row), "good"
-    for row in (*rows_of(corpus / "eyepacs"), *rows_of(corpus / "deepdrid")):
+    for row in (*training_rows(corpus / "eyepacs"), *training_rows(corpus / "deepdrid")):
         if row["quality"] or row["dr"] in ("3", "4"):
             yield read(row), row["quality"]
-    for at, row in enumerate(rows_of(corpus / "odir")):
+    for at, row in enumerate(training_rows(corpus / "odir")):
         is_unclear = any(word in row["keywords"] for word in _UNCLEAR_MEDIA)
         if row["dr"] in ("3", "4") or at % (3 if row["other_disease"] == "1" else 6) == 0:
             yield read(row), "" if is_unclear else "good"
@@ -68,7 +65,7 @@ def photographs(data, corpus):
 
 def scans(data, corpus):
     folders = (data / "kermany", corpus / "kermany-train", corpus / "octdl")
-    return ((to_grey(read(row)), "good") for folder in folders for row in rows_of(folder))
+    return ((to_grey(read(row)), "good") for folder in folders for row in training_rows(folder))
 
 
 def another_camera(photo, random):
@@ -154,10 +151,10 @@ def gather(modality, data, corpus):
     if modality == "fundus":
         others = (
             (read(row)[..., None] * random.uniform(0.3, 1, 3)).astype(np.uint8)
-            for row in rows_of(data / "kermany")[::6]
+            for row in training_rows(data / "kermany")[::6]
         )
     else:
-        others = map(read, rows_of(data / "aptos")[::8])
+        others = map(read, training_rows(data / "aptos")[::8])
     strangers = chain((stranger(random) for _ in range(STRANGERS)), others)
     retinas = extract(features, examples(own, modality, random), modality)
     return *retinas, extract(features, ((one, UNKNOWN) for one in strangers), modality)[0]
