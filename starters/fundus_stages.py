@@ -1,7 +1,8 @@
 """The stages that train the starter `fundus`. Each goes on from the one before."""
 
-import csv
 from pathlib import Path
+
+from tables import rows_of
 
 import retifuse
 from retifuse.datasets.loader import load_dataset
@@ -53,27 +54,32 @@ def full_size(data, corpus, work, start):
     return _train(sets(data, corpus, work), work / "fundus-512", start, mask_share=0.12, **schedule)
 
 
+def more_glaucoma(data, corpus, work, start):
+    """A longer stage, with twice as much glaucoma, and more of APTOS's severe eyes."""
+    schedule = {"epochs": 1, "images_per_epoch": 40_000, "small_first": 0.55, "warmup": 0.02}
+    tables, weights = sets(data, corpus, work, glaucoma_repeats=4), SOURCE_WEIGHTS | {"aptos": 0.5}
+    return _train(tables, work / "fundus", start, source_weights=weights, **schedule)
+
+
 def _train(tables, output, start, **training):
+    training = {"source_weights": SOURCE_WEIGHTS} | training
     overrides = {f"training.{key}": value for key, value in training.items()}
-    overrides["training.source_weights"] = SOURCE_WEIGHTS
-    overrides["trust.missed_share"] = 0.03  # so that 5 % may hold at other clinics
+    overrides["trust.missed_share"] = 0.04  # so that 5 % may hold at other clinics
     return retifuse.train(tables, output, recipe="fundus", start_from=start, overrides=overrides)
 
 
-def sets(data, corpus, work):
-    """ODIR's training photographs of glaucoma and AMD are few, so they are listed twice."""
-    with (corpus / "odir" / "labels.csv").open(encoding="utf-8") as file:
-        rows = [
-            r | {"image": (corpus / "odir" / r["image"]).resolve()} for r in csv.DictReader(file)
-        ]
-    rows += [r for r in rows if r["split"] == "train" and "1" in (r["glaucoma"], r["amd"])]
-    write_table(work / "odir.csv", rows)
+def sets(data, corpus, work, glaucoma_repeats=2):
+    """ODIR's training photographs of glaucoma and AMD are few, so they are listed repeatedly."""
+    rows = rows_of(corpus / "odir")
+    rare = [r for r in rows if r["split"] == "train" and "1" in (r["glaucoma"], r["amd"])]
+    rows += rare + [r for r in rare if r["glaucoma"] == "1"] * (glaucoma_repeats - 2)
+    write_table(table := work / "odir.csv", rows)
     names = ("deepdrid", "eyepacs", "idrid", "idrid-lesions", "hei-med")
-    return [data / "aptos", work / "odir.csv", *(corpus / name for name in names)]
+    return [data / "aptos", table, *(corpus / name for name in names)]
 
 
 def _row(case, split):
     return {"image": case.path.resolve(), "label": case.label, "split": split}
 
 
-STAGES = (small_sets, all_tasks, full_size)
+STAGES = (small_sets, all_tasks, full_size, more_glaucoma)
