@@ -49,4 +49,7 @@ def is_colour(pixels: Pixels) -> bool:
     if pixels.ndim == 2:
         return False
     step = max(1, min(pixels.shape[:2]) // 32)
-    return bool(np.mean(np.ptp(pixels[::step, ::step], axis=2) > 6) > 0.15)
+    sample = pixels[::step, ::step]
+    coloured, lit = np.mean(np.ptp(sample, axis=2) > 6), np.mean(sample.max(axis=2) > 20)
+    # A small retina in a large black frame counts too, since almost all that is lit has colour.
+    return bool(coloured > 0.15 or coloured > max(0.03, 0.8 * lit))
