@@ -43,6 +43,12 @@ def blurred(share):
     return lambda picture: cv2.GaussianBlur(picture, (0, 0), share * picture.shape[1])
 
 
+def centre_only(photo):
+    """A round field of about 20 degrees. It can show the macula or the disc, but seldom both."""
+    down, across = np.ogrid[-1 : 1 : len(photo) * 1j, -1 : 1 : photo.shape[1] * 1j]
+    return photo * (np.hypot(down, across) < 0.42)[..., np.newaxis]
+
+
 SPOILERS = {
     "fundus": {
         "left half dark": darkened((0, 1), (0, 0.5), 0.05),
@@ -96,6 +102,8 @@ def main(data, corpus, split):
     fundus, eyepacs = models["fundus"], corpus / "eyepacs"
     healthy = map(read, listed(corpus / "deepdrid", split, "dr", ("0",))[::2])
     tally("fundus, healthy, JPEG quality 12", fundus, (compressed(one, 12) for one in healthy))
+    normal = map(read, listed(corpus / "odir", split, "keywords", ("normal fundus",))[::2])
+    tally("fundus, healthy, the centre only", fundus, map(centre_only, normal))
     for quality in ("good", "usable", "reject"):
         tally(f"fundus, rated {quality}", fundus, listed(eyepacs, split, "quality", (quality,)))
 

@@ -11,7 +11,7 @@ from check_network import CheckNetwork, Features, QualityHead
 from compact import halve
 from landmarks import brightness_at, macula_place
 from sklearn.linear_model import LogisticRegression
-from spoiling import SPOILERS
+from spoiling import SPOILERS, both_in_view
 from strangers import stranger
 from tables import rows_of
 from torch import nn
@@ -30,6 +30,7 @@ from retifuse.models.runtime import FEATURES, LOGITS
 from retifuse.training.export import export_onnx
 
 STRANGERS = 2400
+_SPOILED_COPIES = {"oct": 2, "fundus": 3}
 FARTHEST = {"oct": 3.2, "fundus": 3.3}  # times the median distance of a retina from the centre
 # Added to the logit for poor. On validation data, good pictures lie far below the threshold.
 CAUTION = {"oct": 1.8, "fundus": 1.1}
@@ -101,8 +102,13 @@ def judged_with_macula(photo, quality):
     return "shadowed" if brightness < _DARK_MACULA else "poor"
 
 
+def saved(picture, random):
+    """Half are compressed, so that compression does not tell a spoiled copy from a good one."""
+    return compressed(picture, int(random.integers(70, 98))) if random.random() < 0.5 else picture
+
+
 def examples(pictures, modality, random):
-    """Each picture as other devices would show it; each good one also spoiled in two ways."""
+    """Each picture as other devices would show it; each good one is also spoiled."""
     vary = another_camera if modality == "fundus" else another_scanner
     for picture, quality in pictures:
         with suppress(RejectedImageError):
@@ -111,9 +117,13 @@ def examples(pictures, modality, random):
                 quality = judged_with_macula(picture, quality)
             for _ in range(4 if quality in ("usable", "shadowed", "reject") else 2):
                 yield vary(picture, random), TARGETS.get(quality, UNKNOWN)
-            for spoil in random.choice(SPOILERS[modality], 2 * (quality == "good")):
+            if quality != "good":
+                continue
+            if modality == "fundus":
+                yield saved(both_in_view(vary(picture, random), random), random), TARGETS[quality]
+            for spoil in random.choice(SPOILERS[modality], _SPOILED_COPIES[modality]):
                 worse = spoil(vary(picture, random), strength := random.random(), random)
-                yield compressed(worse, int(random.integers(70, 98))), (1, min(1, 1.5 * strength))
+                yield saved(worse, random), (1, min(1, 1.5 * strength))
 
 
 def thumbnails(labelled, modality):

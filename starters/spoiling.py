@@ -97,11 +97,30 @@ def dark_macula(photo, strength, random):
     return _bytes(photo * (1 - cover * random.uniform(0.75, 0.97)))
 
 
+def _field(photo, row, column, radius):
+    """What a camera with a narrower field would show."""
+    down, across = _grid(photo)
+    return photo * (np.hypot(down - row, across - column) < radius)
+
+
 def no_disc(photo, strength, random):
-    """A field beside the posterior pole: the half without the brightest spot, and its mirror."""
-    is_left, share = disc_place(photo) < 0, random.uniform(0.36, 0.48)
-    half = (photo[:, ::-1] if is_left else photo)[:, : round(share * photo.shape[1])]
-    return resize(np.hstack([half, half[:, ::-1]]), *photo.shape[1::-1])
+    """A field that ends before the disc."""
+    side, end = np.sign(disc := disc_place(photo)) or 1, abs(disc) - _between(strength, 0.13, 0.3)
+    radius = random.uniform(0.8, 1) * (1 + end) / 2
+    return _field(photo, random.uniform(-0.15, 0.15), side * (end - radius), radius)
+
+
+def no_macula(photo, strength, random):
+    """A field around the disc that ends before the macula."""
+    macula, radius = macula_place(photo), random.uniform(0.45, 0.6)
+    centre = macula + np.sign(disc_place(photo) - macula) * (radius + _between(strength, 0.1, 0.25))
+    return _field(photo, random.uniform(-0.1, 0.1), centre, radius)
+
+
+def both_in_view(photo, random):
+    """A narrow field that is not spoiled, so that the check cannot go by the field's size."""
+    centre = (disc_place(photo) + macula_place(photo)) / 2
+    return _field(photo, 0, centre, random.uniform(0.6, max(0.6, min(0.8, 1 - abs(centre)))))
 
 
 def weak_signal(scan, strength, random):
@@ -120,7 +139,8 @@ def shadowed(scan, strength, random):
 SPOILERS = {
     "fundus": (
         *(blurred, blurred, tiny, blocky, hazy, dark, glaring),
-        *(half_dark, half_dark, cut_off, corner_only, dark_macula, dark_macula, no_disc),
+        *(half_dark, half_dark, cut_off, corner_only, dark_macula, dark_macula),
+        *(no_disc, no_disc, no_disc, no_macula, no_macula),
     ),
     "oct": (blurred, blurred, blurred, tiny, weak_signal, shadowed),
 }

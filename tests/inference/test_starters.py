@@ -32,6 +32,7 @@ def test_a_starter_is_small_and_states_its_terms(name):
 
 def test_a_healthy_eye_is_no_dr_at_any_size_and_either_way_round(starters):
     forms = [PHOTO, PHOTO[:, ::-1], cv2.resize(PHOTO, (600, 500), interpolation=cv2.INTER_AREA)]
+    forms.append(np.pad(forms[-1], ((500, 500), (800, 800), (0, 0))))  # small in a black frame
     rows = starters.predict(forms)
     assert {(row.status, row.label, row.referable) for row in rows} == {("ok", "NO_DR", False)}
     assert "refer" not in {row.action for row in rows}
@@ -43,6 +44,21 @@ def test_an_eye_with_part_of_its_field_missing_is_never_cleared(starters):
     tiny = cv2.resize(PHOTO, (80, 80), interpolation=cv2.INTER_AREA)
     rows = starters.predict([dark, PHOTO[:, :half], PHOTO[:, half:], PHOTO[:half], tiny])
     assert "clear" not in {row.action for row in rows}
+
+
+@pytest.mark.parametrize(
+    ("centre", "radius", "is_good"),
+    [(0.62, 0.36, False), (0.55, 0.29, False), (0.22, 0.21, False), (0.38, 0.37, True)],
+    ids=["no disc", "the macula alone", "no macula", "both in view"],
+)
+def test_a_narrow_field_is_good_only_with_the_disc_and_the_macula(
+    starters, centre, radius, is_good
+):
+    down, across = np.ogrid[0 : 1 : len(PHOTO) * 1j, 0 : 1 : PHOTO.shape[1] * 1j]
+    field = PHOTO * (np.hypot(down - 0.48, across - centre) < radius)[..., np.newaxis]
+    for row in starters.predict([field, field[:, ::-1]]):
+        assert (row.quality >= 0.5) == is_good
+        assert is_good or row.action != "clear"
 
 
 def test_a_poor_photograph_is_never_a_confident_no_dr(starters):
