@@ -1,10 +1,11 @@
 """Speed and peak memory beside the alternatives, in one run. It needs an idle POSIX machine.
 
-    python benchmarks/speed.py DATA [PART...] [--keras PYTHON SCRIPT] [--papers RUN RUN]
+python benchmarks/speed.py DATA [PART...] [--keras PYTHON SCRIPT] [--papers RUN RUN] [--epochs N]
 
 DATA holds kermany, idrid and fundus-originals. SCRIPT prints a JSON line with `network`, `predict`
 and `train` for each paper's network, under a PYTHON that has TensorFlow. The runs are those of
-conv-vit and fundus-concat. Without them, those comparisons are left out.
+conv-vit and fundus-concat. Without them, those comparisons are left out. --epochs shortens both
+trainings of a recipe's comparison.
 """
 
 import argparse
@@ -110,7 +111,7 @@ def overlays(options, scratch):
 
 
 def oct_recipe(options, scratch):
-    against_plain("oct", options.data / "kermany" / "labels.csv", scratch)
+    against_plain("oct", options.data / "kermany" / "labels.csv", scratch, options.epochs)
 
 
 def fundus_recipe(options, scratch):
@@ -121,10 +122,10 @@ def fundus_recipe(options, scratch):
         for at, case in enumerate(cases)
     ]
     write_table(table := scratch / "labels.csv", rows)
-    against_plain("fundus", table, scratch, "--size", 512)
+    against_plain("fundus", table, scratch, options.epochs, "--size", 512)
 
 
-def against_plain(recipe, table, scratch, *settings):
+def against_plain(recipe, table, scratch, epochs, *settings):
     """The time and the validation scores of a plain fine-tune, and of `retifuse train`."""
     # Imported late, because a child's peak memory is never below its parent's.
     from sklearn.metrics import accuracy_score, cohen_kappa_score
@@ -138,7 +139,7 @@ def against_plain(recipe, table, scratch, *settings):
         ),
     }
     for name, (command, predictions) in trainings.items():
-        _, seconds, peak = run(*command)
+        _, seconds, peak = run(*command, *(("--epochs", epochs) if epochs else ()))
         with predictions.open(encoding="utf-8-sig") as file:
             pairs = [(row["truth"], row["label"]) for row in csv.DictReader(file)]
         scores = {"n": len(pairs), "accuracy": accuracy_score(*zip(*pairs, strict=True))}
@@ -220,6 +221,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     parser.add_argument("--keras", nargs=2, default=())
     parser.add_argument("--papers", nargs=2, default=())
+    parser.add_argument("--epochs", type=int)
     options = parser.parse_args()
     lines, _, peak = run(*options.keras) if options.keras else ("", 0, None)
     options.keras = {line["network"]: line for line in map(json.loads, lines.splitlines())}
