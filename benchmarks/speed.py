@@ -118,7 +118,8 @@ def fundus_recipe(options, scratch):
     """On IDRiD's training part, of which every third photograph validates."""
     cases = [c for c in load_dataset(options.data / "idrid").cases if c.split == "train"]
     rows = [
-        {"image": case.path.resolve(), "label": case.label, "split": "train" if at % 3 else "val"}
+        {"image": case.path.resolve(), "label": DR_GRADES.classes[int(case.label)]}
+        | {"split": "train" if at % 3 else "val"}
         for at, case in enumerate(cases)
     ]
     write_table(table := scratch / "labels.csv", rows)
